@@ -1,0 +1,109 @@
+//! Each algorithm's schedules, one algorithm to a file.
+//!
+//! Those that can reduce-scatter and all-gather share one shape: there is a block for each rank,
+//! rank `r` *owns* block `r`, and all-reduce is the one followed by the other.
+
+mod direct;
+mod doubling;
+mod halving;
+mod ring;
+mod tree;
+mod two_level;
+
+use crate::builder::{Builder, Value};
+use crate::{Algorithm, Collective, Place, Rank, Schedule, Topology};
+
+/// Everything that decides a schedule, apart from the algorithm and the rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Problem {
+    pub collective: Collective,
+    pub root: Rank,
+    /// Whether a reduction must keep the fixed order.
+    pub ordered: bool,
+}
+
+/// An algorithm that can reduce-scatter and all-gather.
+trait Phases {
+    /// Leaves the reduced block `rank` in the output.
+    fn reduce_scatter(&self, builder: &mut Builder);
+    /// Starts from block `rank` in the output, and leaves every block there.
+    fn all_gather(&self, builder: &mut Builder);
+    /// See [`Schedule::width`].
+    fn width(&self) -> usize;
+    /// [`Schedule::rounds`] of one phase.
+    fn rounds(&self) -> usize;
+}
+
+/// Builds `rank`'s schedule, or returns `None`, on every rank, if the algorithm cannot solve the
+/// problem.
+pub fn schedule(
+    problem: Problem,
+    algorithm: Algorithm,
+    topology: &Topology,
+    rank: Rank,
+) -> Option<Schedule> {
+    use Collective as C;
+    let Problem { root, ordered, .. } = problem;
+    let collective = problem.collective.pattern();
+    let size = topology.size();
+    let b = Builder::new(rank, size);
+    if algorithm == Algorithm::Ring && ordered && collective.reduces() {
+        return None;
+    }
+    let schedule = match (algorithm, collective) {
+        (Algorithm::OneShot, C::AllReduce | C::Barrier) => direct::one_shot(b),
+        (Algorithm::Doubling, C::AllReduce | C::Barrier) => doubling::all_reduce(b),
+        (Algorithm::Tree, C::AllReduce | C::Barrier) => tree::all_reduce(b),
+        (Algorithm::Tree, C::Broadcast) => tree::broadcast(b, root),
+        (Algorithm::Tree, C::Reduce) => tree::reduce(b, root),
+        (Algorithm::Ring, C::Broadcast) => ring::broadcast(b, topology, root),
+        (Algorithm::Ring, C::Reduce) => ring::reduce(b, topology, root),
+        (Algorithm::Direct, C::Broadcast) => direct::broadcast(b, root),
+        (Algorithm::Direct, C::Reduce) => direct::reduce(b, root),
+        (Algorithm::Direct, C::Gather) => direct::gather(b, root),
+        (Algorithm::Direct, C::Scatter) => direct::scatter(b, root),
+        (Algorithm::Direct, C::AllToAll) => direct::all_to_all(b),
+        (Algorithm::Direct, _) => in_phases(b, collective, &direct::Direct)?,
+        (Algorithm::Halving, _) => in_phases(b, collective, &halving::Halving { size })?,
+        (Algorithm::Ring, _) => in_phases(b, collective, &ring::Ring::new(topology, rank))?,
+        (Algorithm::TwoLevel, _) => {
+            in_phases(b, collective, &two_level::TwoLevel::new(topology, ordered))?
+        }
+        _ => return None,
+    };
+    Some(if size == 1 { alone(collective) } else { schedule })
+}
+
+fn in_phases(
+    mut builder: Builder,
+    collective: Collective,
+    phases: &dyn Phases,
+) -> Option<Schedule> {
+    let mut rounds = phases.rounds();
+    match collective {
+        Collective::ReduceScatter => phases.reduce_scatter(&mut builder),
+        Collective::AllGather => {
+            builder.copy(&[builder.rank], Place::Input, [Place::Output]);
+            phases.all_gather(&mut builder);
+        }
+        Collective::AllReduce => {
+            phases.reduce_scatter(&mut builder);
+            phases.all_gather(&mut builder);
+            rounds *= 2;
+        }
+        _ => return None,
+    }
+    let blocks = builder.size;
+    Some(builder.finish(blocks, phases.width(), rounds))
+}
+
+/// With one rank every collective takes the input to the output.
+fn alone(collective: Collective) -> Schedule {
+    let mut builder = Builder::new(0, 1);
+    if collective.reduces() {
+        builder.combine(&[0], [Value::leaf(Place::Input, 0)], [Place::Output]);
+    } else {
+        builder.copy(&[0], Place::Input, [Place::Output]);
+    }
+    builder.finish(1, 1, 0)
+}

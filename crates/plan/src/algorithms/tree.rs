@@ -1,0 +1,71 @@
+//! A binomial tree with the shape of the fixed order. Each subtree has a *head*: the root if it is
+//! inside, otherwise its first rank. When two subtrees combine, one head becomes the other's child.
+
+use std::ops::Range;
+
+use crate::Place::{Input, Output, Peer};
+use crate::builder::{Builder, Value};
+use crate::{Rank, Schedule, order};
+
+struct Family {
+    parent: Option<Rank>,
+    /// Each child and the subtree that it heads, smallest first.
+    children: Vec<(Rank, Range<Rank>)>,
+}
+
+impl Family {
+    fn of(b: &Builder, root: Rank) -> Self {
+        let head =
+            |subtree: &Range<Rank>| if subtree.contains(&root) { root } else { subtree.start };
+        let mut children = Vec::new();
+        for level in 0..order::levels(b.size) {
+            let above = head(&order::subtree(b.rank, level + 1, b.size));
+            if above != b.rank {
+                return Self { parent: Some(above), children };
+            }
+            let sibling = order::sibling(b.rank, level, b.size);
+            if !sibling.is_empty() {
+                children.push((head(&sibling), sibling));
+            }
+        }
+        Self { parent: None, children }
+    }
+
+    fn send_up(&self, b: &mut Builder) {
+        let below =
+            self.children.iter().map(|(child, ranks)| Value::new(Peer(*child), ranks.clone()));
+        let values = below.chain([Value::leaf(Input, b.rank)]);
+        b.combine(&[0], values, [self.parent.map_or(Output, Peer)]);
+    }
+
+    /// The children, those with the most ranks to serve first.
+    fn downward(&self) -> impl Iterator<Item = crate::Place> {
+        self.children.iter().rev().map(|child| Peer(child.0))
+    }
+}
+
+fn finish(b: Builder, passes: usize) -> Schedule {
+    let rounds = passes * order::levels(b.size) as usize;
+    b.finish(1, 1, rounds)
+}
+
+pub(super) fn reduce(mut b: Builder, root: Rank) -> Schedule {
+    Family::of(&b, root).send_up(&mut b);
+    finish(b, 1)
+}
+
+pub(super) fn broadcast(mut b: Builder, root: Rank) -> Schedule {
+    let family = Family::of(&b, root);
+    b.copy(&[0], family.parent.map_or(Input, Peer), family.downward().chain([Output]));
+    finish(b, 1)
+}
+
+pub(super) fn all_reduce(mut b: Builder) -> Schedule {
+    let family = Family::of(&b, 0);
+    family.send_up(&mut b);
+    match family.parent {
+        Some(parent) => b.copy(&[0], Peer(parent), family.downward().chain([Output])),
+        None => b.copy(&[0], Output, family.downward()),
+    }
+    finish(b, 2)
+}

@@ -1,0 +1,189 @@
+//! Picks an algorithm. The model reads each candidate's traffic off its schedules and prices it, using
+//! only what all ranks know alike, so all ranks pick the same.
+
+use crate::{
+    Algorithm, Collective, Form, Keyword, Problem, Rank, Schedule, Topology, Transport, WINDOW,
+    order, schedule,
+};
+
+/// An algorithm that connects a rank to more peers than this is used only where there is no other,
+/// which keeps a job's connections near n log n.
+const MAX_FAN_OUT: usize = 16;
+
+/// Ranks looked at on each sampled host.
+const SAMPLE: usize = 8;
+
+/// Nanoseconds for a byte through a host's network interface: 10 Gbit/s.
+const WIRE_BYTE: f64 = 0.8;
+
+/// Nanoseconds for one rank to get its turn on a core that it shares.
+const TURN: f64 = 1500.0;
+
+/// What a transport costs, in nanoseconds.
+struct Prices {
+    /// From a send's end to the message being visible.
+    latency: f64,
+    /// Processor time to send, or to receive, a message.
+    message: f64,
+    /// Processor time to send, or to receive, a byte.
+    byte: f64,
+}
+
+fn prices(transport: Transport) -> Prices {
+    match transport {
+        Transport::Shm => Prices { latency: 200.0, message: 30.0, byte: 0.04 },
+        Transport::Tcp => Prices { latency: 6000.0, message: 2500.0, byte: 0.15 },
+    }
+}
+
+/// The most bytes in one message. Larger messages spread fixed costs; smaller ones stay in cache and
+/// keep the links to all peers within a fixed budget.
+pub fn message_limit(topology: &Topology) -> usize {
+    const BUDGET: usize = 40 << 20;
+    const SMALLEST: usize = 32 << 10;
+    let preferred = match topology.slowest_transport() {
+        Transport::Shm => SMALLEST,
+        Transport::Tcp => 256 << 10,
+    };
+    let affordable = BUDGET / (2 * (WINDOW + 1) * topology.size());
+    (1 << affordable.max(1).ilog2()).clamp(SMALLEST, preferred)
+}
+
+/// A time in nanoseconds, as a function of the size of the call's larger buffer.
+#[derive(Clone, Copy, Debug, Default)]
+struct Estimate {
+    fixed: f64,
+    per_byte: f64,
+    /// Paid only for the first message, while a pipeline fills.
+    per_leading_byte: f64,
+}
+
+/// The candidates for one problem.
+#[derive(Clone, Debug)]
+pub struct CostModel {
+    candidates: Vec<(Algorithm, Estimate)>,
+    message_limit: usize,
+}
+
+impl CostModel {
+    /// `widening` is the size of a partial result over the size of an element. A `forced` algorithm
+    /// is the only candidate if it can solve the problem.
+    pub fn new(
+        problem: Problem,
+        topology: &Topology,
+        widening: usize,
+        forced: Option<Algorithm>,
+    ) -> Self {
+        let survey =
+            |&algorithm| Some((algorithm, survey(problem, algorithm, topology, widening)?));
+        let mut found: Vec<_> = forced.iter().filter_map(survey).collect();
+        if found.is_empty() {
+            found = Algorithm::ALL.iter().filter_map(survey).collect();
+        }
+        let fewest = found.iter().map(|(_, survey)| survey.fan_out).min().unwrap_or(0);
+        let allowed = MAX_FAN_OUT.max(2 * order::levels(topology.size()) as usize).max(fewest);
+        found.retain(|(_, survey)| survey.fan_out <= allowed);
+        let candidates = found.into_iter().map(|(a, survey)| (a, survey.estimate)).collect();
+        Self { candidates, message_limit: message_limit(topology) }
+    }
+
+    /// The algorithm for a call whose larger buffer has `bytes` bytes. Ties go to the earlier one.
+    #[inline]
+    pub fn pick(&self, bytes: usize) -> Algorithm {
+        let (all, leading) = (bytes as f64, bytes.min(self.message_limit) as f64);
+        let mut best = (Algorithm::Direct, f64::INFINITY);
+        for &(algorithm, estimate) in &self.candidates {
+            let time =
+                estimate.fixed + estimate.per_byte * all + estimate.per_leading_byte * leading;
+            if time < best.1 {
+                best = (algorithm, time);
+            }
+        }
+        best.0
+    }
+}
+
+struct Survey {
+    estimate: Estimate,
+    /// The median number of peers.
+    fan_out: usize,
+}
+
+/// Prices the busiest sampled rank and network interface. The first and last hosts are sampled,
+/// since the root and the odd one out do the most.
+fn survey(
+    problem: Problem,
+    algorithm: Algorithm,
+    topology: &Topology,
+    widening: usize,
+) -> Option<Survey> {
+    let problem = Problem { root: 0, ..problem };
+    let hosts = topology.hosts();
+    let (mut busiest, mut wire, mut rounds) = (Load::default(), 0.0f64, 0);
+    let mut fan_outs = Vec::new();
+    for host in [&hosts[0], &hosts[topology.host_of(topology.size() - 1)]] {
+        let mut sample: Vec<_> = host.iter().step_by(host.len().div_ceil(SAMPLE)).collect();
+        sample.extend(host.last().filter(|last| !sample.contains(last)));
+        let mut crossing = [0.0f64; 2];
+        for &&rank in &sample {
+            let schedule = schedule(problem, algorithm, topology, rank)?;
+            let load = Load::of(&schedule, problem.collective, topology, rank, widening);
+            busiest.fixed = busiest.fixed.max(load.fixed);
+            busiest.per_byte = busiest.per_byte.max(load.per_byte);
+            crossing = [0, 1].map(|way| crossing[way] + load.crossing[way]);
+            rounds = schedule.rounds;
+            fan_outs.push(schedule.peers().len());
+        }
+        wire = wire.max(crossing[0].max(crossing[1]) * host.len() as f64 / sample.len() as f64);
+    }
+    fan_outs.sort_unstable();
+
+    let slowest = prices(topology.slowest_transport());
+    let turns = if topology.crowding > 1.0 { TURN * topology.crowding } else { 0.0 };
+    let hop_byte = 2.0 * slowest.byte + if hosts.len() > 1 { WIRE_BYTE } else { 0.0 };
+    let idle_hops = if problem.collective.has_root() { rounds.saturating_sub(1) } else { 0 };
+    let estimate = Estimate {
+        fixed: rounds as f64 * (slowest.latency + turns) + busiest.fixed * topology.crowding,
+        per_byte: busiest.per_byte * topology.crowding + wire * WIRE_BYTE,
+        per_leading_byte: idle_hops as f64 * hop_byte,
+    };
+    Some(Survey { estimate, fan_out: fan_outs[fan_outs.len() / 2] })
+}
+
+/// One rank's work.
+#[derive(Default)]
+struct Load {
+    fixed: f64,
+    per_byte: f64,
+    /// The share of the buffer that it sends to, and receives from, other hosts.
+    crossing: [f64; 2],
+}
+
+impl Load {
+    fn of(
+        schedule: &Schedule,
+        collective: Collective,
+        topology: &Topology,
+        rank: Rank,
+        widening: usize,
+    ) -> Self {
+        let exchanges = collective.pattern() == Collective::AllToAll;
+        let blocks = if exchanges { topology.size() } else { schedule.blocks };
+        let mut load = Self::default();
+        for step in &schedule.steps {
+            let sent = step.receivers().map(|peer| (0, peer, step.form));
+            let received = step.sources.iter().filter_map(|s| Some((1, s.place.peer()?, s.form)));
+            for (way, peer, form) in sent.chain(received) {
+                let width = if form == Form::Partial { widening } else { 1 };
+                let share = (step.blocks.len() * width) as f64 / blocks as f64;
+                let prices = prices(topology.transport(rank, peer));
+                load.fixed += prices.message;
+                load.per_byte += share * prices.byte;
+                if topology.host_of(peer) != topology.host_of(rank) {
+                    load.crossing[way] += share;
+                }
+            }
+        }
+        load
+    }
+}

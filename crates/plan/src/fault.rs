@@ -1,0 +1,102 @@
+//! Why something failed, in a form that can travel to the other ranks.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Rank, Signature};
+
+/// The class of an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument was refused. Nothing was sent, and the communicator still works.
+    InvalidArgument,
+    /// A variable or option is malformed, unavailable here, or differs between ranks.
+    Configuration,
+    /// The request is valid, but allring or this machine cannot carry it out.
+    Unsupported,
+    /// A peer died, fell silent, or left while a call still needed it.
+    PeerLost,
+    /// Ranks made different calls.
+    Mismatch,
+    /// The deadline passed.
+    Timeout,
+    /// A rank cancelled a call or aborted the communicator.
+    Cancelled,
+    /// A peer lacks the secret, or does not speak our protocol.
+    Protocol,
+    /// A system call failed.
+    System,
+    /// CUDA is missing, or a CUDA call failed.
+    Cuda,
+}
+
+/// A cause of failure, and the ranks to blame.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fault {
+    pub kind: ErrorKind,
+    pub ranks: Vec<Rank>,
+    pub text: String,
+}
+
+impl Fault {
+    #[cold]
+    pub fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
+        Self { kind, ranks: Vec::new(), text: text.into() }
+    }
+
+    #[must_use]
+    pub fn blaming(mut self, ranks: impl IntoIterator<Item = Rank>) -> Self {
+        self.ranks.extend(ranks);
+        self.ranks.sort_unstable();
+        self.ranks.dedup();
+        self
+    }
+
+    #[cold]
+    pub fn invalid(text: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidArgument, text)
+    }
+
+    /// A system call failed while we were doing `what`.
+    #[cold]
+    pub fn system(what: impl fmt::Display, error: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::System, format!("{what}: {error}"))
+    }
+
+    #[cold]
+    pub fn lost(rank: Rank, how: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::PeerLost, format!("rank {rank} {how}")).blaming([rank])
+    }
+
+    #[cold]
+    pub fn mismatch(one: (Rank, Signature), other: (Rank, Signature)) -> Self {
+        let (low, high) = if one.0 <= other.0 { (one, other) } else { (other, one) };
+        let text = format!(
+            "mismatched calls: rank {} called {}, but rank {} called {}",
+            low.0, low.1, high.0, high.1
+        );
+        Self::new(ErrorKind::Mismatch, text).blaming([low.0, high.0])
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+impl std::error::Error for Fault {}
+
+/// "rank 3", or "ranks 1, 2, 5", cut short when there are many.
+pub fn name_ranks(ranks: &[Rank]) -> String {
+    const SHOWN: usize = 16;
+    let shown: Vec<_> = ranks.iter().take(SHOWN).map(Rank::to_string).collect();
+    match ranks.len() {
+        0 => "no rank".into(),
+        1 => format!("rank {}", shown[0]),
+        2..=SHOWN => format!("ranks {}", shown.join(", ")),
+        all => format!("ranks {} and {} more", shown.join(", "), all - SHOWN),
+    }
+}

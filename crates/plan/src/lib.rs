@@ -1,0 +1,27 @@
+//! What a collective does, as plain data: the vocabulary, each algorithm's schedule, the cost model
+//! that picks one, and a checker that proves a schedule right. No I/O.
+#![forbid(unsafe_code)]
+
+mod algorithms;
+mod builder;
+pub mod check;
+mod cost;
+mod fault;
+mod layout;
+pub mod order;
+mod schedule;
+mod signature;
+mod topology;
+mod vocabulary;
+
+pub use algorithms::{Problem, schedule};
+pub use cost::{CostModel, message_limit};
+pub use fault::{ErrorKind, Fault, name_ranks};
+pub use layout::{Extent, Layout};
+pub use schedule::{Cursor, DEPTH, Form, Place, Schedule, Source, Step, WINDOW};
+pub use signature::Signature;
+pub use topology::{Site, Topology};
+pub use vocabulary::{Algorithm, Collective, DataType, Keyword, Operator, Rank, Transport};
+
+/// The most ranks that a communicator can have.
+pub const MAX_RANKS: usize = 4096;

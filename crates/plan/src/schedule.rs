@@ -1,0 +1,124 @@
+//! One rank's part in a collective.
+//!
+//! A call's data is divided into *blocks* (see [`crate::Layout`]), and each block into *tiles* of
+//! equal length. A schedule is a list of steps that moves one tile of every block, and it is run
+//! once for each tile, which is what bounds memory. A step is atomic: it waits for one message from
+//! each peer that it reads and for room at each peer that it writes, and then runs to its end.
+
+use crate::Rank;
+
+/// How many messages of the largest size every link holds without help from its receiver.
+pub const WINDOW: usize = 4;
+
+/// How many tiles are under way at once, so that one can be worked on while another travels.
+pub const DEPTH: usize = 2;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Place {
+    Input,
+    Output,
+    /// Private memory: a cell for each of the step's blocks. A cell holds one tile.
+    Scratch(Box<[u32]>),
+    /// One message: the tile of each of the step's blocks, end to end.
+    Peer(Rank),
+}
+
+/// How far data has come in a reduction, which decides how it is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    /// One rank's contribution.
+    Leaf,
+    /// Several contributions, in the accumulator's type.
+    Partial,
+    /// A result, or data that is only moved.
+    Finished,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Source {
+    pub place: Place,
+    pub form: Form,
+    /// After pushing this source, combine the top two values of the stack this many times.
+    pub merges: u8,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Step {
+    pub blocks: Box<[u32]>,
+    pub sources: Vec<Source>,
+    /// The form of what the sources combine to.
+    pub form: Form,
+    pub sinks: Vec<Place>,
+}
+
+impl Step {
+    /// The peers that this step receives from.
+    pub fn senders(&self) -> impl Iterator<Item = Rank> {
+        self.sources.iter().filter_map(|source| source.place.peer())
+    }
+
+    /// The peers that this step sends to.
+    pub fn receivers(&self) -> impl Iterator<Item = Rank> {
+        self.sinks.iter().filter_map(Place::peer)
+    }
+}
+
+impl Place {
+    #[inline]
+    pub fn peer(&self) -> Option<Rank> {
+        match *self {
+            Self::Peer(peer) => Some(peer),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Schedule {
+    pub steps: Vec<Step>,
+    /// How many blocks the data is divided into. The same on every rank.
+    pub blocks: usize,
+    /// No rank's message holds more blocks than this. The same on every rank.
+    pub width: usize,
+    /// How many messages travel one after another on the longest path.
+    pub rounds: usize,
+    /// Scratch cells needed for each tile under way.
+    pub cells: usize,
+}
+
+impl Schedule {
+    /// Every peer that this rank talks to, ascending.
+    pub fn peers(&self) -> Vec<Rank> {
+        let steps = self.steps.iter();
+        let mut peers: Vec<_> = steps.flat_map(|s| s.senders().chain(s.receivers())).collect();
+        peers.sort_unstable();
+        peers.dedup();
+        peers
+    }
+
+    pub fn reads_output(&self) -> bool {
+        self.steps.iter().flat_map(|step| &step.sources).any(|source| source.place == Place::Output)
+    }
+}
+
+/// A position in a call. Tiles are taken [`DEPTH`] at a time, and each step runs on all of them
+/// before the next step starts. The executor and the checker share this order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Cursor {
+    pub step: usize,
+    pub tile: usize,
+}
+
+impl Cursor {
+    #[inline]
+    pub fn advance(&mut self, steps: usize, tiles: usize) {
+        let next = self.tile + 1;
+        if next < tiles && !next.is_multiple_of(DEPTH) {
+            self.tile = next;
+        } else if self.step + 1 < steps {
+            *self = Self { step: self.step + 1, tile: self.tile - self.tile % DEPTH };
+        } else {
+            *self = Self { step: 0, tile: next };
+        }
+    }
+}

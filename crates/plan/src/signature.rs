@@ -1,0 +1,71 @@
+//! The description of a call that travels with its every message.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Collective, DataType, Keyword, Operator};
+
+/// What ranks must agree on for one call. Any bit pattern is valid, since it comes from a peer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[repr(C)]
+pub struct Signature {
+    pub sequence: u64,
+    pub count: u64,
+    /// Collective, type and operator, a byte each from the lowest.
+    pub kind: u32,
+    /// The root, a message's tag, or a hash of uneven counts.
+    pub detail: u32,
+}
+
+impl Signature {
+    #[inline]
+    pub fn new(
+        collective: Collective,
+        data_type: DataType,
+        operator: Operator,
+        count: usize,
+        detail: u32,
+    ) -> Self {
+        let kind = u32::from_le_bytes([collective as u8, data_type as u8, operator as u8, 0]);
+        Self { sequence: 0, count: count as u64, kind, detail }
+    }
+
+    pub fn collective(&self) -> Option<Collective> {
+        self.field(0)
+    }
+
+    pub fn data_type(&self) -> Option<DataType> {
+        self.field(1)
+    }
+
+    fn field<K: Keyword>(&self, byte: usize) -> Option<K> {
+        K::ALL.get(usize::from(self.kind.to_le_bytes()[byte])).copied()
+    }
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { sequence, count, kind, detail } = *self;
+        let (Some(collective), Some(data_type), Some(operator)) =
+            (self.collective(), self.data_type(), self.field::<Operator>(2))
+        else {
+            return write!(f, "#{sequence} unknown call {kind:#x}");
+        };
+        write!(f, "#{sequence} {collective}")?;
+        if matches!(collective, Collective::Barrier | Collective::Split) {
+            return Ok(());
+        }
+        write!(f, "({count} x {data_type}")?;
+        if collective.reduces() {
+            write!(f, ", {operator}")?;
+        }
+        match collective {
+            _ if collective.has_root() => write!(f, ", root {detail}")?,
+            Collective::Send | Collective::Receive => write!(f, ", tag {detail}")?,
+            _ if detail != 0 => write!(f, ", counts hashing to {detail:08x}")?,
+            _ => {}
+        }
+        f.write_str(")")
+    }
+}

@@ -1,0 +1,90 @@
+//! Where the ranks are. Every rank builds the same topology, so every rank makes the same choices.
+
+use std::collections::HashMap;
+
+use crate::{Rank, Transport};
+
+/// Where one rank runs.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Site {
+    /// Equal for ranks that can share memory.
+    pub host: u64,
+    /// The PCI address of the rank's GPU. GPUs behind one switch have neighbouring addresses.
+    pub gpu: Option<u64>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Topology {
+    host_of: Vec<usize>,
+    hosts: Vec<Vec<Rank>>,
+    ring: Vec<Rank>,
+    /// What ranks of one host use. Between hosts it is always TCP.
+    pub local_transport: Transport,
+    /// Ranks per core on the busiest machine, at least 1.
+    pub crowding: f64,
+}
+
+impl Topology {
+    pub fn new(sites: &[Site]) -> Self {
+        let mut numbers = HashMap::new();
+        let mut hosts: Vec<Vec<Rank>> = Vec::new();
+        let mut host_of = Vec::with_capacity(sites.len());
+        for (rank, site) in sites.iter().enumerate() {
+            let host = *numbers.entry(site.host).or_insert(hosts.len());
+            if host == hosts.len() {
+                hosts.push(Vec::new());
+            }
+            hosts[host].push(rank);
+            host_of.push(host);
+        }
+        let mut ring: Vec<Rank> = (0..sites.len()).collect();
+        ring.sort_by_key(|&rank| (host_of[rank], sites[rank].gpu));
+        Self { host_of, hosts, ring, local_transport: Transport::Shm, crowding: 1.0 }
+    }
+
+    /// A topology without GPUs, from each rank's host.
+    pub fn of_hosts(hosts: impl IntoIterator<Item = u64>) -> Self {
+        let sites: Vec<_> = hosts.into_iter().map(|host| Site { host, gpu: None }).collect();
+        Self::new(&sites)
+    }
+
+    pub fn size(&self) -> usize {
+        self.host_of.len()
+    }
+
+    /// Each host's ranks, ascending.
+    pub fn hosts(&self) -> &[Vec<Rank>] {
+        &self.hosts
+    }
+
+    /// An index into [`Self::hosts`].
+    pub fn host_of(&self, rank: Rank) -> usize {
+        self.host_of[rank]
+    }
+
+    /// The rank at each ring position: the ring enters each host once, and visits its GPUs in order.
+    pub fn ring(&self) -> &[Rank] {
+        &self.ring
+    }
+
+    pub fn transport(&self, one: Rank, other: Rank) -> Transport {
+        if self.host_of[one] == self.host_of[other] { self.local_transport } else { Transport::Tcp }
+    }
+
+    /// The slowest transport between any two ranks.
+    pub fn slowest_transport(&self) -> Transport {
+        if self.hosts.len() == 1 { self.local_transport } else { Transport::Tcp }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_ring_groups_hosts_and_follows_the_pci_order() {
+        let sites =
+            [(7, 9), (3, 2), (7, 1), (3, 5)].map(|(host, gpu)| Site { host, gpu: Some(gpu) });
+        assert_eq!(Topology::new(&sites).ring(), [2, 0, 1, 3]);
+    }
+}

@@ -1,0 +1,145 @@
+//! The instruction sets for which every loop is compiled.
+
+use crate::codec::{Batch, Codec, F16, map};
+use crate::kernels::{BinaryLoop, UnaryLoop};
+
+/// An instruction set that this processor supports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct InstructionSet(pub(crate) Level);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Level {
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+}
+
+impl InstructionSet {
+    /// Every supported set, slowest first.
+    pub fn available() -> Vec<Self> {
+        #[cfg_attr(not(target_arch = "x86_64"), allow(unused_mut))]
+        let mut found = vec![Self(Level::Portable)];
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
+            found.push(Self(Level::Avx2));
+            if is_x86_feature_detected!("avx512f")
+                && is_x86_feature_detected!("avx512bw")
+                && is_x86_feature_detected!("avx512dq")
+                && is_x86_feature_detected!("avx512vl")
+            {
+                found.push(Self(Level::Avx512));
+            }
+        }
+        found
+    }
+
+    pub fn best() -> Self {
+        Self::available().pop().unwrap_or(Self(Level::Portable))
+    }
+
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            Level::Portable => "portable",
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 => "AVX2",
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 => "AVX-512",
+        }
+    }
+}
+
+/// Every method is unsafe because the processor must support the set; the loops also have the
+/// requirements of [`BinaryLoop::run`] and [`UnaryLoop::run`].
+pub(crate) trait Isa {
+    unsafe fn binary<L: BinaryLoop>(left: *const u8, right: *const u8, to: *mut u8, count: usize);
+    unsafe fn unary<L: UnaryLoop>(from: *const u8, to: *mut u8, count: usize, argument: u64);
+
+    #[inline(always)]
+    unsafe fn widen_f16(stored: Batch<u16>) -> Batch<f32> {
+        map(stored, F16::widen)
+    }
+
+    #[inline(always)]
+    unsafe fn narrow_f16(wide: Batch<f32>) -> Batch<u16> {
+        map(wide, F16::narrow)
+    }
+}
+
+macro_rules! loops {
+    ($(#[$features:meta])?) => {
+        $(#[$features])?
+        unsafe fn binary<L: BinaryLoop>(left: *const u8, right: *const u8, to: *mut u8, count: usize) {
+            // SAFETY: the caller's requirements are the same.
+            unsafe { L::run::<Self>(left, right, to, count) }
+        }
+
+        $(#[$features])?
+        unsafe fn unary<L: UnaryLoop>(from: *const u8, to: *mut u8, count: usize, argument: u64) {
+            // SAFETY: the caller's requirements are the same.
+            unsafe { L::run::<Self>(from, to, count, argument) }
+        }
+    };
+}
+
+pub(crate) struct Portable;
+
+impl Isa for Portable {
+    loops!();
+}
+
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod x86 {
+    use std::arch::x86_64::*;
+    use std::mem::transmute;
+
+    use super::{Batch, BinaryLoop, Isa, UnaryLoop, map};
+    use crate::arithmetic::Lane;
+
+    /// Converts a batch as `$count` pairs of `$half` and `$single` registers.
+    macro_rules! f16_conversions {
+        ($count:literal, $half:ty, $single:ty, $widen:ident, $narrow:ident) => {
+            #[inline(always)]
+            unsafe fn widen_f16(stored: Batch<u16>) -> Batch<f32> {
+                // SAFETY: the arrays are plain bits of equal size, and the caller vouches for the set.
+                unsafe {
+                    let halves = transmute::<Batch<u16>, [$half; $count]>(stored);
+                    let mut singles = transmute::<Batch<f32>, [$single; $count]>([0.0; _]);
+                    for index in 0..$count {
+                        singles[index] = $widen(halves[index]);
+                    }
+                    transmute(singles)
+                }
+            }
+
+            #[inline(always)]
+            unsafe fn narrow_f16(wide: Batch<f32>) -> Batch<u16> {
+                // SAFETY: as above.
+                unsafe {
+                    let singles =
+                        transmute::<Batch<f32>, [$single; $count]>(map(wide, f32::canonical));
+                    let mut halves = transmute::<Batch<u16>, [$half; $count]>([0; _]);
+                    for index in 0..$count {
+                        halves[index] = $narrow::<_MM_FROUND_TO_NEAREST_INT>(singles[index]);
+                    }
+                    transmute(halves)
+                }
+            }
+        };
+    }
+
+    pub(crate) struct Avx2;
+
+    impl Isa for Avx2 {
+        loops!(#[target_feature(enable = "avx2,f16c")]);
+        f16_conversions!(4, __m128i, __m256, _mm256_cvtph_ps, _mm256_cvtps_ph);
+    }
+
+    pub(crate) struct Avx512;
+
+    impl Isa for Avx512 {
+        loops!(#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]);
+        f16_conversions!(2, __m256i, __m512, _mm512_cvtph_ps, _mm512_cvtps_ph);
+    }
+}

@@ -1,0 +1,194 @@
+//! The loops, and the table of them for each instruction set, type and operator.
+
+use std::marker::PhantomData;
+
+use allring_plan::{DataType, Operator};
+
+use crate::arithmetic::{And, Combine, Lane, Max, Min, Or, Prod, Sum, Xor};
+use crate::codec::{Batch, Bf16, Codec, F8E4M3, F8E5M2, F16, LANES, Plain, map};
+use crate::isa::{InstructionSet, Isa, Level, Portable};
+
+pub(crate) trait BinaryLoop {
+    /// # Safety
+    /// The processor must support `I`, and each pointer must be valid for `count` elements, at any
+    /// alignment. `to` may equal a source whose elements have its size, and must not otherwise overlap.
+    unsafe fn run<I: Isa>(left: *const u8, right: *const u8, to: *mut u8, count: usize);
+}
+
+pub(crate) trait UnaryLoop {
+    /// # Safety
+    /// As for [`BinaryLoop::run`].
+    unsafe fn run<I: Isa>(from: *const u8, to: *mut u8, count: usize, argument: u64);
+}
+
+/// Reads a `T` that starts `index` elements of `C` after `base`, which must be valid for it.
+#[inline(always)]
+unsafe fn load<C: Codec, T>(base: *const u8, index: usize) -> T {
+    // SAFETY: the caller vouches for the range.
+    unsafe { base.cast::<C::Stored>().add(index).cast::<T>().read_unaligned() }
+}
+
+/// The counterpart of [`load`].
+#[inline(always)]
+unsafe fn store<C: Codec, T>(base: *mut u8, index: usize, value: T) {
+    // SAFETY: the caller vouches for the range.
+    unsafe { base.cast::<C::Stored>().add(index).cast::<T>().write_unaligned(value) }
+}
+
+struct Zip<From, To, O>(PhantomData<(From, To, O)>);
+
+impl<From: Codec, To: Codec<Wide = From::Wide>, O: Combine<From::Wide>> BinaryLoop
+    for Zip<From, To, O>
+{
+    #[inline(always)]
+    unsafe fn run<I: Isa>(left: *const u8, right: *const u8, to: *mut u8, count: usize) {
+        let mut index = 0;
+        while index + LANES <= count {
+            // SAFETY: the batch is within `count`, and is read whole before it is written.
+            unsafe {
+                let mut result = From::widen_batch::<I>(load::<From, Batch<_>>(left, index));
+                let other = From::widen_batch::<I>(load::<From, Batch<_>>(right, index));
+                for lane in 0..LANES {
+                    result[lane] = O::combine(result[lane], other[lane]);
+                }
+                store::<To, _>(to, index, To::narrow_batch::<I>(result));
+            }
+            index += LANES;
+        }
+        for index in index..index + count % LANES {
+            // SAFETY: the element is within `count`.
+            unsafe {
+                let (left, right) = (load::<From, _>(left, index), load::<From, _>(right, index));
+                let result = O::combine(From::widen(left), From::widen(right));
+                store::<To, _>(to, index, To::narrow(result));
+            }
+        }
+    }
+}
+
+const CONVERT: u8 = 0;
+/// Multiplies by the argument, which holds an element of the source's type.
+const SCALE: u8 = 1;
+const DIVIDE: u8 = 2;
+
+struct Map<From, To, const ACTION: u8>(PhantomData<(From, To)>);
+
+impl<From: Codec, To: Codec<Wide = From::Wide>, const ACTION: u8> UnaryLoop
+    for Map<From, To, ACTION>
+{
+    #[inline(always)]
+    unsafe fn run<I: Isa>(from: *const u8, to: *mut u8, count: usize, argument: u64) {
+        // SAFETY: no element is larger than the argument, and any bits are a valid element.
+        let factor = From::widen(unsafe { load::<From, _>(argument.to_ne_bytes().as_ptr(), 0) });
+        let act = |value: From::Wide| match ACTION {
+            SCALE => value.multiply(factor),
+            DIVIDE => value.divide(argument),
+            _ => value,
+        };
+        let mut index = 0;
+        while index + LANES <= count {
+            // SAFETY: the batch is within `count`, and is read whole before it is written.
+            unsafe {
+                let wide = From::widen_batch::<I>(load::<From, Batch<_>>(from, index));
+                store::<To, _>(to, index, To::narrow_batch::<I>(map(wide, act)));
+            }
+            index += LANES;
+        }
+        for index in index..index + count % LANES {
+            // SAFETY: the element is within `count`.
+            unsafe {
+                store::<To, _>(
+                    to,
+                    index,
+                    To::narrow(act(From::widen(load::<From, _>(from, index)))),
+                )
+            }
+        }
+    }
+}
+
+type Binary = unsafe fn(*const u8, *const u8, *mut u8, usize);
+pub(crate) type Unary = unsafe fn(*const u8, *mut u8, usize, u64);
+
+pub(crate) struct Kernels {
+    /// By whether the sources are accumulators, then whether the result is.
+    pub combine: [[Binary; 2]; 2],
+    pub widen: Unary,
+    pub widen_and_scale: Unary,
+    pub narrow: Unary,
+    pub divide_and_narrow: Unary,
+}
+
+fn table<I: Isa, C: Codec, O: Combine<C::Wide>>() -> &'static Kernels {
+    &const {
+        Kernels {
+            combine: [
+                [I::binary::<Zip<C, C, O>>, I::binary::<Zip<C, Plain<C::Wide>, O>>],
+                [
+                    I::binary::<Zip<Plain<C::Wide>, C, O>>,
+                    I::binary::<Zip<Plain<C::Wide>, Plain<C::Wide>, O>>,
+                ],
+            ],
+            widen: I::unary::<Map<C, Plain<C::Wide>, CONVERT>>,
+            widen_and_scale: I::unary::<Map<C, Plain<C::Wide>, SCALE>>,
+            narrow: I::unary::<Map<Plain<C::Wide>, C, CONVERT>>,
+            divide_and_narrow: I::unary::<Map<Plain<C::Wide>, C, DIVIDE>>,
+        }
+    }
+}
+
+#[inline]
+fn arithmetic<I: Isa, C: Codec>(operator: Operator) -> Option<&'static Kernels> {
+    match operator {
+        Operator::Sum | Operator::Avg | Operator::PreMulSum => Some(table::<I, C, Sum>()),
+        Operator::Prod => Some(table::<I, C, Prod>()),
+        Operator::Min => Some(table::<I, C, Min>()),
+        Operator::Max => Some(table::<I, C, Max>()),
+        Operator::And | Operator::Or | Operator::Xor => None,
+    }
+}
+
+#[inline]
+fn for_isa<I: Isa>(data_type: DataType, operator: Operator) -> Option<&'static Kernels> {
+    macro_rules! integer {
+        ($type:ty, $bits:ty) => {
+            match operator {
+                Operator::And => Some(table::<I, Plain<$bits>, And>()),
+                Operator::Or => Some(table::<I, Plain<$bits>, Or>()),
+                Operator::Xor => Some(table::<I, Plain<$bits>, Xor>()),
+                _ => arithmetic::<I, Plain<$type>>(operator),
+            }
+        };
+    }
+    match data_type {
+        DataType::I8 => integer!(i8, u8),
+        DataType::U8 => integer!(u8, u8),
+        DataType::I16 => integer!(i16, u16),
+        DataType::U16 => integer!(u16, u16),
+        DataType::I32 => integer!(i32, u32),
+        DataType::U32 => integer!(u32, u32),
+        DataType::I64 => integer!(i64, u64),
+        DataType::U64 => integer!(u64, u64),
+        DataType::F32 => arithmetic::<I, Plain<f32>>(operator),
+        DataType::F64 => arithmetic::<I, Plain<f64>>(operator),
+        DataType::F16 => arithmetic::<I, F16>(operator),
+        DataType::Bf16 => arithmetic::<I, Bf16>(operator),
+        DataType::F8E4M3 => arithmetic::<I, F8E4M3>(operator),
+        DataType::F8E5M2 => arithmetic::<I, F8E5M2>(operator),
+        _ => None,
+    }
+}
+
+pub(crate) fn lookup(
+    set: InstructionSet,
+    data_type: DataType,
+    operator: Operator,
+) -> Option<&'static Kernels> {
+    match set.0 {
+        Level::Portable => for_isa::<Portable>(data_type, operator),
+        #[cfg(target_arch = "x86_64")]
+        Level::Avx2 => for_isa::<crate::isa::x86::Avx2>(data_type, operator),
+        #[cfg(target_arch = "x86_64")]
+        Level::Avx512 => for_isa::<crate::isa::x86::Avx512>(data_type, operator),
+    }
+}

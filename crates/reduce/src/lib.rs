@@ -1,0 +1,13 @@
+//! Reductions on host memory. Every instruction set gives the same bits.
+
+mod arithmetic;
+mod codec;
+mod float_mode;
+mod isa;
+mod kernels;
+mod reducer;
+mod streaming;
+
+pub use isa::InstructionSet;
+pub use reducer::{Encoding, Operand, Reducer, Target};
+pub use streaming::copy_streaming;

@@ -1,0 +1,204 @@
+//! Combines any number of operands in a given order.
+
+use std::mem::MaybeUninit;
+
+use allring_plan::{DataType, MAX_RANKS, Operator};
+
+use crate::InstructionSet;
+use crate::float_mode::DefaultFloatMode;
+use crate::kernels::{Kernels, lookup};
+use crate::streaming;
+
+/// Operands are combined a strip at a time, so that intermediate results stay in the nearest cache.
+const STRIP_BYTES: usize = 2048;
+
+/// The deepest that the stack of operands gets.
+const STACK: usize = MAX_RANKS.ilog2() as usize + 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Encoding {
+    /// The call's own type.
+    Element,
+    /// The call's own type, still to be multiplied by this rank's scalar.
+    Unscaled,
+    /// [`DataType::accumulator`].
+    Accumulator,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Operand {
+    pub data: *const u8,
+    pub encoding: Encoding,
+    /// After pushing this operand, combine the top two values of the stack this many times.
+    pub merges: u8,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Target {
+    pub data: *mut u8,
+    /// Whether to store accumulators rather than elements.
+    pub wide: bool,
+    /// Whether every rank is now included, so that an average is due its division.
+    pub finished: bool,
+    /// Whether to bypass the cache.
+    pub streaming: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Reducer {
+    kernels: &'static Kernels,
+    data_type: DataType,
+    /// What a finished result is divided by.
+    divisor: u64,
+    /// An element, in the first bytes.
+    scalar: [u8; 8],
+}
+
+#[repr(align(64))]
+struct Strip(#[allow(dead_code, reason = "reached through pointers")] [u8; STRIP_BYTES]);
+
+impl Reducer {
+    /// Returns `None` if the operator does not accept the type.
+    #[inline]
+    pub fn new(
+        set: InstructionSet,
+        data_type: DataType,
+        operator: Operator,
+        ranks: usize,
+        scalar: [u8; 8],
+    ) -> Option<Self> {
+        let divisor = if operator == Operator::Avg { ranks as u64 } else { 1 };
+        Some(Self { kernels: lookup(set, data_type, operator)?, data_type, divisor, scalar })
+    }
+
+    /// Bytes for each element of the call's type, or for each accumulator.
+    #[inline]
+    pub fn size(&self, wide: bool) -> usize {
+        if wide { self.data_type.accumulator().size() } else { self.data_type.size() }
+    }
+
+    /// Combines `count` elements of each operand into `target`. The operands' merges must leave
+    /// exactly one value.
+    ///
+    /// # Safety
+    /// Each pointer must be valid for `count` values in its encoding, at any alignment. The target
+    /// may equal operands whose values have its size, and must not otherwise overlap any.
+    #[inline]
+    pub unsafe fn reduce(&self, operands: &[Operand], target: Target, count: usize) {
+        let _mode = DefaultFloatMode::enter();
+        match operands {
+            [left, right]
+                if left.encoding == right.encoding
+                    && left.encoding != Encoding::Unscaled
+                    && !(target.streaming || self.divides(target)) =>
+            {
+                let wide = left.encoding == Encoding::Accumulator;
+                let combine = self.kernels.combine[usize::from(wide)][usize::from(target.wide)];
+                // SAFETY: the caller's requirements are the same.
+                unsafe { combine(left.data, right.data, target.data, count) }
+            }
+            // SAFETY: the caller's requirements are the same.
+            _ => unsafe { self.reduce_in_strips(operands, target, count) },
+        }
+    }
+
+    fn divides(&self, target: Target) -> bool {
+        target.finished && self.divisor != 1
+    }
+
+    /// # Safety
+    /// As for [`Self::reduce`].
+    #[inline(never)]
+    unsafe fn reduce_in_strips(&self, operands: &[Operand], target: Target, count: usize) {
+        let mut strips = MaybeUninit::<[Strip; STACK + 1]>::uninit();
+        let strips = strips.as_mut_ptr().cast::<Strip>();
+        let staging = strips.wrapping_add(STACK).cast::<u8>();
+        let (per_strip, target_size) = (STRIP_BYTES / self.size(true), self.size(target.wide));
+        for start in (0..count).step_by(per_strip) {
+            let len = per_strip.min(count - start);
+            let to = target.data.wrapping_add(start * target_size);
+            let data = if target.streaming { staging } else { to };
+            // SAFETY: the strip is within `count` and fits each of `strips`; the fence follows.
+            unsafe {
+                self.reduce_strip(operands, start, len, strips, Target { data, ..target });
+                if target.streaming {
+                    streaming::copy_unfenced(staging, to, len * target_size);
+                }
+            }
+        }
+        if target.streaming {
+            streaming::fence();
+        }
+    }
+
+    /// Runs the stack machine on `len` elements from `start`. The value at each depth of the stack is
+    /// either an untouched operand, or lives in that depth's strip.
+    ///
+    /// # Safety
+    /// As for [`Self::reduce`], and `strips` must hold `STACK` strips that fit `len` accumulators.
+    #[inline(always)]
+    unsafe fn reduce_strip(
+        &self,
+        operands: &[Operand],
+        start: usize,
+        len: usize,
+        strips: *mut Strip,
+        target: Target,
+    ) {
+        let kernels = self.kernels;
+        let strip = |depth: usize| strips.wrapping_add(depth).cast::<u8>();
+        let has_accumulator = self.size(true) != self.size(false);
+        let mut stack = [(std::ptr::null(), false); STACK];
+        let mut depth = 0;
+        // Moves a value that is still an operand's elements into its strip, as accumulators.
+        let widened = |(data, wide): (*const u8, bool), depth| {
+            if wide || !has_accumulator {
+                return data;
+            }
+            // SAFETY: the operand and the strip both hold `len` values.
+            unsafe { (kernels.widen)(data, strip(depth), len, 0) };
+            strip(depth).cast_const()
+        };
+        for (index, operand) in operands.iter().enumerate() {
+            let wide = operand.encoding == Encoding::Accumulator;
+            let data = operand.data.wrapping_add(start * self.size(wide));
+            stack[depth] = (data, wide);
+            if operand.encoding == Encoding::Unscaled {
+                let scalar = u64::from_ne_bytes(self.scalar);
+                // SAFETY: as in `widened`.
+                unsafe { (kernels.widen_and_scale)(data, strip(depth), len, scalar) };
+                stack[depth] = (strip(depth), true);
+            }
+            for remaining in (0..operand.merges).rev() {
+                let (left, right) = (stack[depth - 1], stack[depth]);
+                let wide = left.1 || right.1;
+                let left = if wide { widened(left, depth - 1) } else { left.0 };
+                let right = if wide { widened(right, depth) } else { right.0 };
+                depth -= 1;
+                let last = remaining == 0 && index + 1 == operands.len() && !self.divides(target);
+                let (to, to_wide) =
+                    if last { (target.data, target.wide) } else { (strip(depth), true) };
+                // SAFETY: all three hold `len` values, and `to` can only equal a source of its size.
+                unsafe {
+                    kernels.combine[usize::from(wide)][usize::from(to_wide)](left, right, to, len)
+                };
+                if last {
+                    return;
+                }
+                stack[depth] = (to, true);
+            }
+            depth += 1;
+        }
+        let result = widened(stack[0], 0);
+        // SAFETY: the result and the target both hold `len` values.
+        unsafe {
+            match target.wide {
+                true => std::ptr::copy(result, target.data, len * self.size(true)),
+                false if self.divides(target) => {
+                    (kernels.divide_and_narrow)(result, target.data, len, self.divisor);
+                }
+                false => (kernels.narrow)(result, target.data, len, 0),
+            }
+        }
+    }
+}

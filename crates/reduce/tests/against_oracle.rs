@@ -1,0 +1,115 @@
+//! Every instruction set of this processor, bit for bit against the scalar oracle.
+
+use allring_oracle::{Data, Reduction, Rng};
+use allring_plan::{DataType, Keyword, Operator, order};
+use allring_reduce::{Encoding, InstructionSet, Operand, Reducer, Target, copy_streaming};
+
+fn reduce(
+    reducer: Reducer,
+    inputs: &[Vec<u8>],
+    encoding: Encoding,
+    shift: usize,
+    streaming: bool,
+) -> Vec<u8> {
+    let leaves: Vec<_> = (0..inputs.len()).map(|rank| rank..rank + 1).collect();
+    let shifted: Vec<_> =
+        inputs.iter().map(|input| [&vec![0; shift][..], input].concat()).collect();
+    let operand = |(input, merges): (&Vec<u8>, u8)| Operand {
+        data: input[shift..].as_ptr(),
+        encoding,
+        merges,
+    };
+    let operands: Vec<_> = shifted.iter().zip(order::merges(&leaves)).map(operand).collect();
+    let mut output = vec![0xa5; shift + inputs[0].len() + 64];
+    let target =
+        Target { data: output[shift..].as_mut_ptr(), wide: false, finished: true, streaming };
+    // SAFETY: the operands and the target are distinct vectors of this length.
+    unsafe { reducer.reduce(&operands, target, inputs[0].len() / reducer.size(false)) };
+    assert!(output.drain(shift + inputs[0].len()..).all(|byte| byte == 0xa5), "wrote past the end");
+    output.split_off(shift)
+}
+
+fn assert_matches(data_type: DataType, operator: Operator, inputs: &[Vec<u8>], rng: &mut Rng) {
+    let reduction = Reduction { data_type, operator, ranks: inputs.len(), data: Data::Awkward };
+    let scalar = reduction.scalar(rng.bits(), 0);
+    let expected = reduction.apply(inputs, &vec![scalar; inputs.len()]);
+    let encoding =
+        if operator == Operator::PreMulSum { Encoding::Unscaled } else { Encoding::Element };
+    for set in InstructionSet::available() {
+        let reducer = Reducer::new(set, data_type, operator, inputs.len(), scalar).unwrap();
+        let actual = reduce(reducer, inputs, encoding, rng.below(17), rng.below(2) == 0);
+        assert!(actual == expected, "{} {reduction:?}", set.name());
+    }
+}
+
+#[test]
+fn every_type_and_operator_matches_at_any_length_and_alignment() {
+    let mut rng = Rng::new(1);
+    for &data_type in DataType::ALL {
+        for &operator in Operator::ALL {
+            let made = Reducer::new(InstructionSet::best(), data_type, operator, 2, [0; 8]);
+            assert_eq!(made.is_some(), operator.accepts(data_type));
+            for ranks in [2, 3, 4, 5, 7, 8, 13, 200].into_iter().filter(|_| made.is_some()) {
+                for data in [Data::Ordinary, Data::Awkward] {
+                    let reduction = Reduction { data_type, operator, ranks, data };
+                    let (seed, count) = (rng.bits(), rng.below(3000));
+                    let inputs: Vec<_> =
+                        (0..ranks).map(|r| reduction.input(seed, r, count)).collect();
+                    assert_matches(data_type, operator, &inputs, &mut rng);
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn every_bit_pattern_of_the_small_floats_matches() {
+    let mut rng = Rng::new(2);
+    let every_u16: Vec<u8> = (0..=u16::MAX).flat_map(u16::to_ne_bytes).collect();
+    let every_pair: Vec<Vec<u8>> =
+        (0..2).map(|byte| (0..=u16::MAX).map(|pair| pair.to_ne_bytes()[byte]).collect()).collect();
+    for &operator in &Operator::ALL[..6] {
+        for data_type in [DataType::F8E4M3, DataType::F8E5M2] {
+            assert_matches(data_type, operator, &every_pair, &mut rng);
+        }
+        for data_type in [DataType::F16, DataType::Bf16] {
+            for turn in [0, 1, 2, 77, 1024, 0x4000, 0x8000] {
+                let mut turned = every_u16.clone();
+                turned.rotate_left(2 * turn);
+                assert_matches(data_type, operator, &[every_u16.clone(), turned], &mut rng);
+            }
+        }
+    }
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn subnormals_survive_a_thread_that_flushes_them() {
+    let swap_mode = |mut mode: u32| {
+        let new = mode;
+        // SAFETY: this test does no float arithmetic of its own while the mode is changed.
+        unsafe {
+            std::arch::asm!("stmxcsr [{}]", "ldmxcsr [{}]", in(reg) &raw mut mode, in(reg) &raw const new)
+        };
+        mode
+    };
+    let reducer =
+        Reducer::new(InstructionSet::best(), DataType::F32, Operator::Sum, 2, [0; 8]).unwrap();
+    let tiny = 3u32.to_ne_bytes().to_vec();
+    let flushing = 0x9fc0;
+    let normal = swap_mode(flushing);
+    let sum = reduce(reducer, &[tiny.clone(), tiny], Encoding::Element, 0, false);
+    assert_eq!(swap_mode(normal) & !0x3f, flushing, "the caller's mode is put back");
+    assert_eq!(sum, 6u32.to_ne_bytes());
+}
+
+#[test]
+fn a_streaming_copy_is_exact_at_any_alignment() {
+    let from: Vec<u8> = (1..=200).collect();
+    for (start, len) in (0..20).flat_map(|start| (0..180).map(move |len| (start, len))) {
+        let mut to = vec![0; 200];
+        // SAFETY: both vectors are longer than `start + len`.
+        unsafe { copy_streaming(from.as_ptr(), to[start..].as_mut_ptr(), len) };
+        assert_eq!(to, [&vec![0; start], &from[..len], &vec![0; 200 - start - len]].concat());
+    }
+}
