@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use allring_plan::{ErrorKind, Fault, Keyword, Rank};
-pub use variables::{text_variable, variable};
+pub use variables::{parse_switch, text_variable, variable};
 
 /// How much allring prints. Each level includes the ones before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -20,7 +20,7 @@ pub enum LogLevel {
     None,
     /// The version, once.
     Version,
-    /// Failures, and ranks that are late. This is the default.
+    /// Errors, and ranks that are late. With no level set, only what is not returned as an error.
     Warn,
     /// Set-up, and the transports and algorithms that were chosen.
     Info,
@@ -70,7 +70,10 @@ const SILENT_SUBSYSTEMS: [&str; 11] = [
 
 const ALL_SUBSYSTEMS: u32 = (1 << SUBSYSTEMS.len()) - 1;
 
-/// The level, above a bit for each subsystem.
+/// Set when the user chose the level.
+const CHOSEN: u32 = 1 << 15;
+
+/// The level, above [`CHOSEN`] and a bit for each subsystem.
 static FILTER: AtomicU32 = AtomicU32::new((LogLevel::Warn as u32) << 16 | ALL_SUBSYSTEMS);
 static SINK: Mutex<Sink> = Mutex::new(Sink { configured: false, announced: false, file: None });
 
@@ -146,7 +149,7 @@ fn configure_sink(
     };
     let filter =
         (level.unwrap_or(LogLevel::Warn) as u32) << 16 | subsystems.unwrap_or(ALL_SUBSYSTEMS);
-    FILTER.store(filter, Relaxed);
+    FILTER.store(filter | if level.is_some() { CHOSEN } else { 0 }, Relaxed);
     sink.configured = true;
     // The default level shows warnings, but the version only appears when asked for.
     if level >= Some(LogLevel::Version) && !std::mem::replace(&mut sink.announced, true) {
@@ -169,6 +172,11 @@ impl Sink {
             None => std::io::stderr().write_all(line.as_bytes()),
         };
     }
+}
+
+/// Whether the user chose a level. Without one, an error that is returned is not also printed.
+pub fn level_was_chosen() -> bool {
+    FILTER.load(Relaxed) & CHOSEN != 0
 }
 
 /// Subsystems filter INFO and TRACE. Warnings always pass.

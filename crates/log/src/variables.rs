@@ -28,3 +28,11 @@ pub fn variable<T, E: Display>(
 pub fn text_variable(names: &[&str]) -> Result<Option<String>, Fault> {
     variable(names, str::parse)
 }
+
+pub fn parse_switch(text: &str) -> Result<bool, &'static str> {
+    match &*text.to_ascii_lowercase() {
+        "1" | "true" | "yes" | "on" => Ok(true),
+        "0" | "false" | "no" | "off" => Ok(false),
+        _ => Err("expected 0 or 1"),
+    }
+}

@@ -31,13 +31,13 @@ pub struct Reduction {
 }
 
 impl Reduction {
-    /// The result of reducing the first `count` elements that every rank draws from `seed`.
-    pub fn expected(&self, seed: u64, count: usize) -> Vec<u8> {
+    /// The result of reducing these elements of the inputs that the ranks draw from `seed`.
+    pub fn expected(&self, seed: u64, all: std::ops::Range<usize>) -> Vec<u8> {
         const AT_A_TIME: usize = 4096;
         let scalars: Vec<_> = (0..self.ranks).map(|rank| self.scalar(seed, rank)).collect();
-        let mut result = Vec::with_capacity(count * self.data_type.size());
-        for start in (0..count).step_by(AT_A_TIME) {
-            let elements = start..count.min(start + AT_A_TIME);
+        let mut result = Vec::with_capacity(all.len() * self.data_type.size());
+        for start in all.clone().step_by(AT_A_TIME) {
+            let elements = start..all.end.min(start + AT_A_TIME);
             let inputs = (0..self.ranks).map(|rank| self.input_range(seed, rank, elements.clone()));
             result.extend(self.apply(&inputs.collect::<Vec<_>>(), &scalars));
         }

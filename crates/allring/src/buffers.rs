@@ -1,0 +1,124 @@
+//! The memory that a call reads and writes.
+
+use std::ffi::c_void;
+use std::marker::PhantomData;
+
+use crate::element::sealed::Sealed;
+use crate::{DataType, Element};
+
+/// A call's input and output, borrowed for `'a`. Calls take anything that converts into this:
+///
+/// | Argument | Meaning |
+/// |---|---|
+/// | `&mut data` | In place, or only an output |
+/// | `(&input, &mut output)` | Out of place |
+/// | `&input` | Only an input, for a rank that receives nothing |
+///
+/// A slice, an array or a `Vec` of any [`Element`] will do.
+#[derive(Debug)]
+pub struct Buffers<'a> {
+    pub(crate) data_type: DataType,
+    pub(crate) input: Span,
+    pub(crate) output: Span,
+    /// Set for CUDA memory.
+    pub(crate) stream: Option<*mut c_void>,
+    borrow: PhantomData<&'a mut [u8]>,
+}
+
+// SAFETY: this stands for `&[T]` and `&mut [T]` of plain numbers, and any thread may use a stream.
+unsafe impl Send for Buffers<'_> {}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Span {
+    pub start: *mut u8,
+    /// In elements.
+    pub len: usize,
+}
+
+impl Span {
+    pub(crate) const NONE: Self = Self { start: std::ptr::null_mut(), len: 0 };
+}
+
+impl Buffers<'_> {
+    /// Host memory whose type is only known at run time. Lengths count elements, any alignment will do,
+    /// and a buffer that the call does not use may be null with length 0.
+    ///
+    /// The two may overlap only as an in-place call has them: they are the same, or the shorter is
+    /// this rank's part of the longer. Other overlaps are refused.
+    ///
+    /// # Safety
+    /// Until the call ends, `input` must be readable and `output` writable for their lengths, nothing
+    /// else may write `input`, and nothing else may touch `output`.
+    #[inline]
+    pub unsafe fn host(
+        data_type: DataType,
+        input: *const c_void,
+        input_len: usize,
+        output: *mut c_void,
+        output_len: usize,
+    ) -> Self {
+        let input = Span { start: input.cast_mut().cast(), len: input_len };
+        Self::of(data_type, input, Span { start: output.cast(), len: output_len })
+    }
+
+    #[inline]
+    fn of(data_type: DataType, input: Span, output: Span) -> Self {
+        Self { data_type, input, output, stream: None, borrow: PhantomData }
+    }
+}
+
+/// A slice, array or vector of [`Element`]s.
+pub trait Storage: Sealed + AsRef<[Self::Element]> + AsMut<[Self::Element]> {
+    /// What it holds.
+    type Element: Element;
+}
+
+macro_rules! storage {
+    ($($type:ty $(, const $len:ident)?;)*) => {$(
+        impl<T: Element $(, const $len: usize)?> Sealed for $type {}
+
+        impl<T: Element $(, const $len: usize)?> Storage for $type {
+            type Element = T;
+        }
+    )*};
+}
+
+storage!([T]; [T; N], const N; Vec<T>; Box<[T]>;);
+
+#[inline]
+fn shared<S: Storage + ?Sized>(storage: &S) -> Span {
+    let slice = storage.as_ref();
+    Span { start: slice.as_ptr().cast_mut().cast(), len: slice.len() }
+}
+
+#[inline]
+fn exclusive<S: Storage + ?Sized>(storage: &mut S) -> Span {
+    let slice = storage.as_mut();
+    Span { start: slice.as_mut_ptr().cast(), len: slice.len() }
+}
+
+impl<'a, S: Storage + ?Sized> From<&'a mut S> for Buffers<'a> {
+    #[inline]
+    fn from(data: &'a mut S) -> Self {
+        let span = exclusive(data);
+        Self::of(S::Element::TYPE, span, span)
+    }
+}
+
+impl<'a, S: Storage + ?Sized> From<&'a S> for Buffers<'a> {
+    #[inline]
+    fn from(input: &'a S) -> Self {
+        Self::of(S::Element::TYPE, shared(input), Span::NONE)
+    }
+}
+
+impl<'a, I, O> From<(&'a I, &'a mut O)> for Buffers<'a>
+where
+    I: Storage + ?Sized,
+    O: Storage<Element = I::Element> + ?Sized,
+{
+    #[inline]
+    fn from((input, output): (&'a I, &'a mut O)) -> Self {
+        Self::of(I::Element::TYPE, shared(input), exclusive(output))
+    }
+}

@@ -1,0 +1,109 @@
+//! A call, described but not yet made.
+
+use allring_plan::Collective;
+
+use crate::{Buffers, Op};
+
+/// One operation and its arguments. [`Communicator::run`](crate::Communicator::run) makes it.
+///
+/// Below, *n* is the number of ranks, and a buffer of *n* parts holds them in rank order. Where one
+/// buffer has *n* parts and the other has one, an in-place call takes the long buffer alone and uses
+/// this rank's part of it as the short one.
+#[derive(Debug)]
+#[must_use = "a call does nothing until it is run"]
+pub struct Call<'a> {
+    pub(crate) collective: Collective,
+    pub(crate) buffers: Buffers<'a>,
+    pub(crate) op: Op,
+    pub(crate) root: usize,
+    /// The lengths of the input's parts, and of the output's, where they are uneven.
+    pub(crate) counts: [&'a [usize]; 2],
+}
+
+impl<'a> Call<'a> {
+    #[inline]
+    fn new(collective: Collective, buffers: impl Into<Buffers<'a>>) -> Self {
+        Self { collective, buffers: buffers.into(), op: Op::Sum, root: 0, counts: [&[]; 2] }
+    }
+
+    /// Every rank's output becomes the element-wise reduction of all ranks' inputs.
+    #[inline]
+    pub fn all_reduce(buffers: impl Into<Buffers<'a>>, op: Op) -> Self {
+        Self { op, ..Self::new(Collective::AllReduce, buffers) }
+    }
+
+    /// Every rank's output becomes `root`'s input. The root may go without an output.
+    #[inline]
+    pub fn broadcast(buffers: impl Into<Buffers<'a>>, root: usize) -> Self {
+        Self { root, ..Self::new(Collective::Broadcast, buffers) }
+    }
+
+    /// Ends on no rank before every rank has begun it.
+    #[inline]
+    pub fn barrier() -> Self {
+        Self::new(Collective::Barrier, &[0u8; 0])
+    }
+
+    /// `root`'s output becomes the reduction of all ranks' inputs. The others need no output.
+    #[inline]
+    pub fn reduce(buffers: impl Into<Buffers<'a>>, op: Op, root: usize) -> Self {
+        Self { op, root, ..Self::new(Collective::Reduce, buffers) }
+    }
+
+    /// Part *r* of every rank's output becomes rank *r*'s input.
+    #[inline]
+    pub fn all_gather(buffers: impl Into<Buffers<'a>>) -> Self {
+        Self::new(Collective::AllGather, buffers)
+    }
+
+    /// Rank *r*'s output becomes the reduction of part *r* of all ranks' inputs.
+    #[inline]
+    pub fn reduce_scatter(buffers: impl Into<Buffers<'a>>, op: Op) -> Self {
+        Self { op, ..Self::new(Collective::ReduceScatter, buffers) }
+    }
+
+    /// Part *r* of `root`'s output becomes rank *r*'s input. The others need no output.
+    #[inline]
+    pub fn gather(buffers: impl Into<Buffers<'a>>, root: usize) -> Self {
+        Self { root, ..Self::new(Collective::Gather, buffers) }
+    }
+
+    /// Rank *r*'s output becomes part *r* of `root`'s input. The others need no input.
+    #[inline]
+    pub fn scatter(buffers: impl Into<Buffers<'a>>, root: usize) -> Self {
+        Self { root, ..Self::new(Collective::Scatter, buffers) }
+    }
+
+    /// Part *s* of rank *r*'s output becomes part *r* of rank *s*'s input. It cannot be in place.
+    #[inline]
+    pub fn all_to_all(buffers: impl Into<Buffers<'a>>) -> Self {
+        Self::new(Collective::AllToAll, buffers)
+    }
+
+    /// As [`all_gather`](Self::all_gather), where part *r* has `counts[r]` elements on every rank.
+    pub fn all_gather_uneven(buffers: impl Into<Buffers<'a>>, counts: &'a [usize]) -> Self {
+        Self { counts: [&[], counts], ..Self::new(Collective::AllGatherUneven, buffers) }
+    }
+
+    /// As [`reduce_scatter`](Self::reduce_scatter), where part *r* has `counts[r]` elements on every rank.
+    pub fn reduce_scatter_uneven(
+        buffers: impl Into<Buffers<'a>>,
+        op: Op,
+        counts: &'a [usize],
+    ) -> Self {
+        Self { op, counts: [counts, &[]], ..Self::new(Collective::ReduceScatterUneven, buffers) }
+    }
+
+    /// As [`all_to_all`](Self::all_to_all), where this rank sends `send_counts[r]` elements to rank *r*
+    /// and receives `receive_counts[r]` from it.
+    pub fn all_to_all_uneven(
+        buffers: impl Into<Buffers<'a>>,
+        send_counts: &'a [usize],
+        receive_counts: &'a [usize],
+    ) -> Self {
+        Self {
+            counts: [send_counts, receive_counts],
+            ..Self::new(Collective::AllToAllUneven, buffers)
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! A communicator's links, opened on first use, and what to make of one that fails.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use allring_control::Medium;
+use allring_log::log;
+use allring_plan::{ErrorKind, Fault, Rank, Transport, message_limit};
+use allring_transport::shm::ShmLink;
+use allring_transport::{Direction, Interest, Link, Message, TcpLink};
+
+use crate::member::Member;
+
+/// A peer that fails closes its links, and its reason may arrive later than that. This is how long we
+/// wait for the reason before blaming the peer.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// Each kind of traffic has its own links, so that neither holds up the other.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Lane {
+    Collective,
+}
+
+#[derive(Default)]
+struct Slot {
+    link: Option<Box<dyn Link>>,
+    /// The peer has ended, so what is not on the link by now never will be.
+    peer_gone: bool,
+    /// When the link was found closed.
+    closed: Option<Instant>,
+}
+
+pub(crate) struct Links {
+    lane: Lane,
+    slots: Vec<Slot>,
+    /// What the latest poll could not get past.
+    obstacles: Vec<(Rank, Direction)>,
+}
+
+impl Links {
+    pub(crate) fn new(member: &Member, lane: Lane) -> Self {
+        let slots = std::iter::repeat_with(Slot::default).take(member.group.size()).collect();
+        Self { lane, slots, obstacles: Vec::new() }
+    }
+
+    #[inline]
+    pub(crate) fn begin_poll(&mut self) {
+        self.obstacles.clear();
+    }
+
+    /// Whether the link to `peer` is open. Asks for it if not.
+    #[inline]
+    pub(crate) fn open(&mut self, member: &Member, peer: Rank) -> Result<bool, Fault> {
+        if self.slots[peer].link.is_some() { Ok(true) } else { self.try_to_open(member, peer) }
+    }
+
+    #[cold]
+    fn try_to_open(&mut self, member: &Member, peer: Rank) -> Result<bool, Fault> {
+        let transport = member.topology.transport(member.rank(), peer);
+        let medium = if transport == Transport::Shm { Medium::Memory } else { Medium::Socket };
+        match member.group.link(peer, self.lane as u8, medium) {
+            Ok(Some(descriptor)) => {
+                let failed = |error| {
+                    Fault::system(format_args!("opening a {transport} link to rank {peer}"), error)
+                };
+                self.slots[peer].link = Some(wrap(member, peer, descriptor).map_err(failed)?);
+                match medium {
+                    Medium::Memory => {
+                        log!(Info, Shm, member.rank(), "link to rank {peer} via {transport}")
+                    }
+                    Medium::Socket => {
+                        log!(Info, Net, member.rank(), "link to rank {peer} via {transport}")
+                    }
+                }
+                return Ok(true);
+            }
+            Ok(None) => {}
+            Err(_) => self.fail(member, peer, &io::ErrorKind::ConnectionRefused.into())?,
+        }
+        self.obstacles.push((peer, Direction::Receive));
+        Ok(false)
+    }
+
+    /// Tries `operation` on an open link. `None` means that it has to wait.
+    #[inline(always)]
+    fn attempt<T>(
+        &mut self,
+        member: &Member,
+        peer: Rank,
+        direction: Direction,
+        operation: impl FnOnce(&mut dyn Link) -> io::Result<Option<T>>,
+    ) -> Result<Option<T>, Fault> {
+        let slot = &mut self.slots[peer];
+        match slot.link.as_deref_mut().map_or(Ok(None), |link| operation(link)) {
+            Ok(Some(value)) => return Ok(Some(value)),
+            Ok(None) if slot.peer_gone => return Err(member.group.missing(peer)),
+            Ok(None) => {}
+            Err(error) => self.fail(member, peer, &error)?,
+        }
+        self.obstacles.push((peer, direction));
+        Ok(None)
+    }
+
+    #[inline]
+    pub(crate) fn reserve(
+        &mut self,
+        member: &Member,
+        peer: Rank,
+        len: usize,
+    ) -> Result<Option<*mut u8>, Fault> {
+        self.attempt(member, peer, Direction::Send, |link| link.reserve(len))
+    }
+
+    #[inline]
+    pub(crate) fn peek(&mut self, member: &Member, peer: Rank) -> Result<Option<Message>, Fault> {
+        self.attempt(member, peer, Direction::Receive, |link| link.peek())
+    }
+
+    /// Whether everything sent to `peer` is out of our hands. A message that was lost never is.
+    #[inline]
+    pub(crate) fn flush(&mut self, member: &Member, peer: Rank) -> Result<bool, Fault> {
+        let lost = self.slots[peer].closed.is_some();
+        let flush = |link: &mut dyn Link| match lost {
+            true => Err(io::ErrorKind::BrokenPipe.into()),
+            false => Ok(link.flush()?.then_some(())),
+        };
+        Ok(self.attempt(member, peer, Direction::Send, flush)?.is_some())
+    }
+
+    /// Commits a message on a link where room was reserved. If it is lost, `flush` will say so.
+    #[inline(always)]
+    pub(crate) fn commit(
+        &mut self,
+        peer: Rank,
+        send: impl FnOnce(&mut dyn Link) -> io::Result<()>,
+    ) {
+        let slot = &mut self.slots[peer];
+        if slot.link.as_deref_mut().is_none_or(|link| send(link).is_err()) {
+            slot.closed.get_or_insert_with(Instant::now);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn release(&mut self, peer: Rank) {
+        if let Some(link) = &mut self.slots[peer].link {
+            link.release();
+        }
+    }
+
+    /// Returns `Ok` while it is still worth waiting for the control plane to tell why.
+    #[cold]
+    fn fail(&mut self, member: &Member, peer: Rank, error: &io::Error) -> Result<(), Fault> {
+        use io::ErrorKind::{
+            BrokenPipe, ConnectionRefused, ConnectionReset, InvalidData, UnexpectedEof,
+        };
+        let kind = match error.kind() {
+            BrokenPipe | ConnectionRefused | ConnectionReset | UnexpectedEof => {
+                let since = self.slots[peer].closed.get_or_insert_with(Instant::now);
+                let settled = member.group.has_gone(peer) || since.elapsed() >= GRACE;
+                return if settled { Err(member.group.missing(peer)) } else { Ok(()) };
+            }
+            InvalidData => ErrorKind::Protocol,
+            _ => ErrorKind::System,
+        };
+        Err(Fault::new(kind, format!("the link to rank {peer} failed: {error}")).blaming([peer]))
+    }
+
+    /// Sets `interest` to wake us when an obstacle clears, and returns the ranks that we wait for.
+    pub(crate) fn prepare_to_sleep(
+        &mut self,
+        member: &Member,
+        interest: &mut Interest,
+    ) -> Vec<Rank> {
+        for &(peer, direction) in &self.obstacles {
+            let slot = &mut self.slots[peer];
+            match slot.link.as_mut().filter(|_| slot.closed.is_none()) {
+                Some(link) => link.watch(direction, interest),
+                None => interest.add_silent(),
+            }
+            // A socket reports its own end, after its data. Memory does not if the peer was killed.
+            let shared = member.topology.transport(member.rank(), peer) == Transport::Shm;
+            slot.peer_gone = shared && slot.link.is_some() && member.group.has_gone(peer);
+        }
+        let mut awaited: Vec<_> = self.obstacles.iter().map(|obstacle| obstacle.0).collect();
+        awaited.sort_unstable();
+        awaited.dedup();
+        awaited
+    }
+}
+
+fn wrap(member: &Member, peer: Rank, descriptor: OwnedFd) -> io::Result<Box<dyn Link>> {
+    let limit = message_limit(&member.topology);
+    Ok(match member.topology.transport(member.rank(), peer) {
+        Transport::Shm => Box::new(ShmLink::open(descriptor.as_fd(), member.rank() < peer, limit)?),
+        _ => Box::new(TcpLink::open(descriptor, limit)?),
+    })
+}
+
+/// Closes the links that peers asked for and this rank never used, so that they stop waiting.
+pub(crate) fn close_untaken_links(member: &Member) {
+    for (peer, _, descriptor) in member.group.close() {
+        drop(wrap(member, peer, descriptor));
+    }
+}

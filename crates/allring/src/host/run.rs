@@ -1,0 +1,135 @@
+//! One call as a resumable state machine: a position in a schedule.
+
+use allring_plan::{Cursor, Fault, Form, Layout, Operator};
+use allring_reduce::Reducer;
+
+use super::Progress;
+use super::links::Links;
+use super::planner::{Plan, Planner};
+use super::step::Workspace;
+use crate::job::Job;
+use crate::member::Member;
+
+/// A poll returns after this many steps even if it could go on, so that it can be cancelled.
+const STEPS_PER_POLL: usize = 64;
+
+pub(super) struct Run {
+    pub job: Job,
+    pub plan: usize,
+    pub reducer: Reducer,
+    /// Whether partial results, and leaves once scaled, are kept in the accumulator's type.
+    wide_partials: bool,
+    /// Whether the output bypasses the cache.
+    pub streaming: bool,
+    /// Elements in a tile, and bytes in a scratch cell.
+    pub tile_len: usize,
+    pub cell_bytes: usize,
+    tiles: usize,
+    cursor: Cursor,
+    connected: bool,
+}
+
+impl Run {
+    #[inline]
+    pub(super) fn new(mut job: Job, planner: &mut Planner, member: &Member) -> Result<Self, Fault> {
+        let plan = planner.choose(member, &job)?;
+        let Plan { ref schedule, reads_output, .. } = *planner.plan(plan);
+        if let Layout::Split { count, .. } = job.layout {
+            job.layout = Layout::split(count, schedule.blocks);
+        }
+        let scalar = job.scalar.map_or([0; 8], |scalar| scalar.bytes);
+        let reducer = Reducer::new(
+            planner.instruction_set,
+            job.data_type,
+            job.operator,
+            member.group.size(),
+            scalar,
+        )
+        .ok_or_else(|| {
+            Fault::invalid(format!("{} is not defined for {}", job.operator, job.data_type))
+        })?;
+        let wide_partials = planner.is_ordered(&job);
+        let widest = reducer.size(wide_partials);
+        let longest = job.layout.longest();
+        // Every rank cuts tiles alike. Small calls are spared the divisions.
+        let (tile_len, tiles) =
+            match longest.saturating_mul(widest * schedule.width) <= planner.message_limit {
+                true => (longest, 1),
+                false => {
+                    let most = planner.message_limit / (widest * schedule.width);
+                    let tile_len = if most < 64 { most } else { most - most % 64 };
+                    (tile_len, longest.div_ceil(tile_len))
+                }
+            };
+        let in_place = job.collective.reduces() && std::ptr::eq(job.input, job.output);
+        let streaming = job.bytes > planner.streaming_from && !reads_output && !in_place;
+        let (cell_bytes, cursor) = (tile_len * widest, Cursor::default());
+        Ok(Self {
+            job,
+            plan,
+            reducer,
+            wide_partials,
+            streaming,
+            tile_len,
+            cell_bytes,
+            tiles,
+            cursor,
+            connected: false,
+        })
+    }
+
+    /// Whether data of `form` is stored as accumulators, once it has left the input.
+    #[inline]
+    pub(super) fn is_wide(&self, form: Form) -> bool {
+        match form {
+            Form::Leaf => self.wide_partials && self.job.operator == Operator::PreMulSum,
+            Form::Partial => self.wide_partials,
+            Form::Finished => false,
+        }
+    }
+
+    /// Runs steps until one has to wait. Never blocks.
+    #[inline]
+    pub(super) fn poll(
+        &mut self,
+        plan: &Plan,
+        links: &mut Links,
+        workspace: &mut Workspace,
+        member: &Member,
+    ) -> Result<Progress, Fault> {
+        links.begin_poll();
+        if !self.connected {
+            self.connected = true;
+            for &peer in &plan.peers {
+                self.connected &= links.open(member, peer)?;
+            }
+            if !self.connected {
+                return Ok(Progress::Stuck);
+            }
+        }
+        let steps = &plan.schedule.steps;
+        let mut taken = 0;
+        while self.cursor.tile < self.tiles
+            && taken < STEPS_PER_POLL
+            && workspace.try_step(
+                self,
+                &steps[self.cursor.step],
+                self.cursor.tile,
+                links,
+                member,
+            )?
+        {
+            self.cursor.advance(steps.len(), self.tiles);
+            taken += 1;
+        }
+        let mut done = self.cursor.tile >= self.tiles;
+        for &peer in &plan.receivers {
+            done &= links.flush(member, peer)?;
+        }
+        Ok(match taken {
+            _ if done => Progress::Done,
+            0 => Progress::Stuck,
+            _ => Progress::Moved,
+        })
+    }
+}

@@ -1,0 +1,134 @@
+//! The ways to make a communicator.
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use allring_control::{Application, Endpoint, Ticket, wire};
+use allring_plan::{ErrorKind, Fault, MAX_RANKS, Rank};
+
+use crate::error::Origin;
+use crate::member::{Member, Profile};
+use crate::options::Settings;
+use crate::{CancelToken, Communicator, Launch, Options, Result, UniqueId};
+
+impl Communicator {
+    /// Joins as `rank` of `size`, and returns once every rank has. There can be up to 4,096 ranks.
+    #[track_caller]
+    pub fn new(id: &UniqueId, rank: usize, size: usize) -> Result<Self> {
+        Self::new_with(id, rank, size, &Options::new())
+    }
+
+    /// As [`new`](Self::new), with options.
+    #[track_caller]
+    pub fn new_with(id: &UniqueId, rank: usize, size: usize, options: &Options) -> Result<Self> {
+        let origin = Origin::caller("init");
+        let joined = options.resolve().and_then(|settings| join(id.0, rank, size, settings, None));
+        joined.map_err(|fault| origin.error(rank, fault))
+    }
+
+    /// Joins the job that this process was [launched](Launch) in. The ranks meet at `NCCL_COMM_ID` with
+    /// the secret `ALLRING_JOB_KEY`, both of which `allring run` sets.
+    #[track_caller]
+    pub fn from_env() -> Result<Self> {
+        Self::from_env_with(&Options::new())
+    }
+
+    /// As [`from_env`](Self::from_env), with options.
+    #[track_caller]
+    pub fn from_env_with(options: &Options) -> Result<Self> {
+        let origin = Origin::caller("init");
+        let unset = |text| Fault::new(ErrorKind::Configuration, text);
+        let no_launcher =
+            || unset("RANK and WORLD_SIZE are not set: start the program with `allring run`");
+        let launch = Launch::read().and_then(|launch| launch.ok_or_else(no_launcher));
+        let Launch { rank, size, .. } = launch.map_err(|fault| origin.error(None, fault))?;
+        let joined = options.resolve().and_then(|settings| {
+            if settings.address.is_none() {
+                return Err(unset(
+                    "NCCL_COMM_ID is not set: set it to a host:port at which rank 0 can listen",
+                ));
+            }
+            join(UniqueId::make(&settings)?.0, rank, size, settings, None)
+        });
+        joined.map_err(|fault| origin.error(rank, fault))
+    }
+
+    /// Makes all `size` ranks of a communicator, in rank order, for the threads of this process.
+    #[track_caller]
+    pub fn local(size: usize) -> Result<Vec<Self>> {
+        let origin = Origin::caller("init");
+        check_rank(0, size).map_err(|fault| origin.error(None, fault))?;
+        Self::local_with(&vec![Options::new(); size])
+    }
+
+    /// As [`local`](Self::local), with a rank for each of `options`.
+    #[track_caller]
+    pub fn local_with(options: &[Options]) -> Result<Vec<Self>> {
+        let origin = Origin::caller("init");
+        join_locally(options).map_err(|fault| origin.error(None, fault))
+    }
+}
+
+fn check_rank(rank: Rank, size: usize) -> Result<(), Fault> {
+    match size {
+        1..=MAX_RANKS if rank < size => Ok(()),
+        1..=MAX_RANKS => {
+            Err(Fault::invalid(format!("rank {rank} does not exist: there are {size} ranks")))
+        }
+        _ => Err(Fault::invalid(format!("a communicator has 1 to {MAX_RANKS} ranks, not {size}"))),
+    }
+}
+
+fn join(
+    ticket: Ticket,
+    rank: Rank,
+    size: usize,
+    settings: Settings,
+    abandoned: Option<&CancelToken>,
+) -> Result<Communicator, Fault> {
+    check_rank(rank, size)?;
+    let meeting = Application {
+        ticket,
+        rank,
+        size,
+        ip: settings.ip,
+        host_id: settings.host_id.as_deref(),
+        profile: Ok(wire::encode(&Profile::of(&settings))),
+        timeout: settings.timeout,
+        cancelled: &|| {
+            settings.cancel.is_cancelled() || abandoned.is_some_and(CancelToken::is_cancelled)
+        },
+    }
+    .meet()?;
+    let endpoint = Arc::new(Endpoint::start(meeting, settings.peer_timeout)?);
+    Ok(Communicator::of(Member::new(endpoint.world(), endpoint, settings)?))
+}
+
+/// The ranks meet as any others do, over loopback, each on a thread that lasts until they have met.
+fn join_locally(options: &[Options]) -> Result<Vec<Communicator>, Fault> {
+    let size = options.len();
+    check_rank(0, size)?;
+    let settings = options.iter().map(Options::resolve).collect::<Result<Vec<_>, _>>()?;
+    let ticket = Ticket::issue(Ipv4Addr::LOCALHOST.into())?;
+    let abandoned = CancelToken::new();
+    let first_fault = std::sync::OnceLock::new();
+    let fail = |fault| {
+        first_fault.get_or_init(|| fault);
+        abandoned.cancel();
+    };
+    let joined: Vec<_> = std::thread::scope(|threads| {
+        let spawn = |(rank, settings)| {
+            let (settings, abandoned) = (Settings { ip: None, ..settings }, &abandoned);
+            let work =
+                move || join(ticket, rank, size, settings, Some(abandoned)).map_err(fail).ok();
+            let spawned = std::thread::Builder::new().spawn_scoped(threads, work);
+            spawned.map_err(|error| fail(Fault::system("starting a thread", error))).ok()
+        };
+        let threads: Vec<_> = settings.into_iter().enumerate().map_while(spawn).collect();
+        let join = |thread: std::thread::ScopedJoinHandle<'_, _>| {
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        };
+        threads.into_iter().filter_map(join).collect()
+    });
+    first_fault.into_inner().map_or(Ok(joined), Err)
+}

@@ -1,0 +1,268 @@
+//! Checks a call's arguments, and turns it into what the host and CUDA engines run.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use allring_plan::{Collective, DataType, Fault, Layout, Operator, Rank, Signature};
+
+use crate::buffers::Span;
+use crate::{Call, Op, Scalar};
+
+/// A valid call. Its pointers are good for as long as the call's buffers are borrowed.
+#[derive(Clone)]
+pub(crate) struct Job {
+    pub collective: Collective,
+    pub data_type: DataType,
+    pub operator: Operator,
+    pub scalar: Option<Scalar>,
+    pub root: Rank,
+    /// Null where this rank has none.
+    pub input: *const u8,
+    pub output: *mut u8,
+    pub stream: Option<*mut c_void>,
+    /// `Split` with one block where an algorithm may cut the data as it likes.
+    pub layout: Layout,
+    /// The size of the larger buffer on a rank that has both.
+    pub bytes: usize,
+    pub signature: Signature,
+}
+
+// SAFETY: the pointers stand for the call's `Buffers`, which are `Send`.
+unsafe impl Send for Job {}
+
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        if !$condition {
+            return Err(Fault::invalid(format!($($message)+)));
+        }
+    };
+}
+
+impl Job {
+    #[inline]
+    pub(crate) fn new(call: &Call<'_>, rank: Rank, size: usize) -> Result<Self, Fault> {
+        let Call { collective, ref buffers, op, root, .. } = *call;
+        let (data_type, operator) = (buffers.data_type, op.operator());
+        require!(root < size, "rank {root} does not exist: there are {size} ranks");
+        require!(operator.accepts(data_type), "{operator} is not defined for {data_type}");
+        let scalar = if let Op::PreMulSum(scalar) = op { Some(scalar) } else { None };
+        if let Some(scalar) = scalar {
+            require!(
+                scalar.data_type == data_type,
+                "the scalar is {}, not {data_type}",
+                scalar.data_type
+            );
+            require!(
+                !scalar.on_device || buffers.stream.is_some(),
+                "a device scalar needs CUDA buffers"
+            );
+        }
+        for (name, span) in [("input", buffers.input), ("output", buffers.output)] {
+            require!(span.len == 0 || !span.start.is_null(), "the {name} is null");
+            let end = span
+                .len
+                .checked_mul(data_type.size())
+                .and_then(|b| span.start.addr().checked_add(b));
+            require!(
+                end <= Some(isize::MAX as usize) && end.is_some(),
+                "the {name} is larger than memory"
+            );
+        }
+
+        let mut shape =
+            Shape { input: buffers.input, output: buffers.output, element: data_type.size() };
+        let (layout, count, detail) = match collective {
+            Collective::AllReduce
+            | Collective::Barrier
+            | Collective::Broadcast
+            | Collective::Reduce => {
+                let count = shape.whole(collective, rank == root)?;
+                (Layout::split(count, 1), count, root as u32)
+            }
+            _ => shape.in_parts(call, rank, size)?,
+        };
+        let elements = match layout {
+            Layout::Gathering { count } | Layout::Scattering { count } => {
+                count.saturating_mul(size)
+            }
+            _ => shape.input.len.max(shape.output.len),
+        };
+        Ok(Self {
+            collective,
+            data_type,
+            operator,
+            scalar,
+            root,
+            input: shape.input.start,
+            output: shape.output.start,
+            stream: buffers.stream,
+            layout,
+            bytes: elements.saturating_mul(data_type.size()),
+            signature: Signature::new(collective, data_type, operator, count, detail),
+        })
+    }
+}
+
+/// The two buffers, as checking narrows them down to what the call uses.
+struct Shape {
+    input: Span,
+    output: Span,
+    element: usize,
+}
+
+impl Shape {
+    #[inline]
+    fn require_apart(&self) -> Result<(), Fault> {
+        let end = |span: Span| span.start.addr() + span.len * self.element;
+        let (input, output) = (self.input, self.output);
+        let apart = input.start.addr().max(output.start.addr()) >= end(input).min(end(output));
+        require!(apart, "the input and the output overlap, but not as an in-place call has them");
+        Ok(())
+    }
+
+    /// Both buffers hold all the data. Returns its length.
+    #[inline]
+    fn whole(&mut self, collective: Collective, is_root: bool) -> Result<usize, Fault> {
+        match collective {
+            Collective::Broadcast if !is_root => {
+                require!(
+                    self.output.len > 0 || self.input.len == 0,
+                    "only the root may go without an output"
+                );
+                self.input = self.output;
+            }
+            // An output that is the input is never written.
+            Collective::Broadcast if self.output == Span::NONE => self.output = self.input,
+            Collective::Reduce if !is_root => {
+                self.output = Span::NONE;
+                return Ok(self.input.len);
+            }
+            _ => {}
+        }
+        let (input, output) = (self.input.len, self.output.len);
+        require!(input == output, "the input has {input} elements, but the output has {output}");
+        if self.input != self.output {
+            self.require_apart()?;
+        }
+        Ok(input)
+    }
+
+    /// A buffer has a part for each rank. Returns the layout, and the signature's count and detail.
+    fn in_parts(
+        &mut self,
+        call: &Call<'_>,
+        rank: Rank,
+        size: usize,
+    ) -> Result<(Layout, usize, u32), Fault> {
+        use Collective as C;
+        let Call { collective, root, counts: [input_counts, output_counts], .. } = *call;
+        let even = |name: &str, span: Span| {
+            let len = span.len;
+            require!(
+                len.is_multiple_of(size),
+                "the {name}'s {len} elements do not divide among {size} ranks"
+            );
+            Ok(len / size)
+        };
+        let gathers = matches!(collective.pattern(), C::AllGather | C::Gather);
+        let (layout, count, detail) = match collective {
+            C::Gather if rank != root => {
+                self.output = Span::NONE;
+                return Ok((
+                    Layout::Gathering { count: self.input.len },
+                    self.input.len,
+                    root as u32,
+                ));
+            }
+            C::Scatter if rank != root => {
+                require!(self.output.len > 0 || self.input.len == 0, "a scatter needs an output");
+                self.input = Span::NONE;
+                return Ok((
+                    Layout::Scattering { count: self.output.len },
+                    self.output.len,
+                    root as u32,
+                ));
+            }
+            C::AllToAll => {
+                let count = even("input", self.input)?;
+                self.whole(collective, true)?;
+                self.require_apart()?;
+                return Ok((Layout::Exchanging { count, size }, count, 0));
+            }
+            C::AllToAllUneven => {
+                let inputs = bounds("input", input_counts, self.input, size)?;
+                let outputs = bounds("output", output_counts, self.output, size)?;
+                let (sent, received) = (input_counts[rank], output_counts[rank]);
+                require!(
+                    sent == received,
+                    "rank {rank} sends itself {sent} elements, but expects {received}"
+                );
+                self.require_apart()?;
+                return Ok((Layout::ExchangingUneven { rank, inputs, outputs }, 0, 0));
+            }
+            C::AllGatherUneven => {
+                let bounds = bounds("output", output_counts, self.output, size)?;
+                (Layout::GatheringUneven { bounds }, self.output.len, hash(output_counts))
+            }
+            C::ReduceScatterUneven => {
+                let bounds = bounds("input", input_counts, self.input, size)?;
+                (Layout::ScatteringUneven { bounds }, self.input.len, hash(input_counts))
+            }
+            _ if gathers => {
+                let count = even("output", self.output)?;
+                (Layout::Gathering { count }, count, root as u32)
+            }
+            _ => {
+                let count = even("input", self.input)?;
+                (Layout::Scattering { count }, count, root as u32)
+            }
+        };
+
+        let ours = layout.extent(rank);
+        let in_place = self.input == self.output;
+        let (name, short, long, offset) = match gathers {
+            true => ("input", &mut self.input, self.output, ours.output),
+            false => ("output", &mut self.output, self.input, ours.input),
+        };
+        let slot = Span { start: long.start.wrapping_add(offset * self.element), len: ours.len };
+        if in_place {
+            *short = slot;
+        }
+        require!(
+            short.len == slot.len,
+            "the {name} has {} elements, but this rank's part has {}",
+            short.len,
+            slot.len
+        );
+        if *short != slot {
+            self.require_apart()?;
+        }
+        Ok((layout, count, detail))
+    }
+}
+
+/// Where each part starts, and where the last ends.
+fn bounds(name: &str, counts: &[usize], span: Span, size: usize) -> Result<Arc<[usize]>, Fault> {
+    require!(counts.len() == size, "there are {} counts for {size} ranks", counts.len());
+    let ends = counts.iter().scan(0usize, |end, &count| {
+        *end = end.saturating_add(count);
+        Some(*end)
+    });
+    let bounds: Arc<[usize]> = [0].into_iter().chain(ends).collect();
+    require!(
+        bounds[size] == span.len,
+        "the counts add up to {}, but the {name} has {} elements",
+        bounds[size],
+        span.len
+    );
+    Ok(bounds)
+}
+
+/// Stands for the counts in a signature. Never zero, which means even parts.
+fn hash(counts: &[usize]) -> u32 {
+    let mixed = counts.iter().fold(0u64, |hash, &count| {
+        let product = (hash ^ count as u64).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        product ^ product >> 29
+    });
+    ((mixed >> 32) as u32).max(1)
+}

@@ -1,0 +1,53 @@
+//! Collective communication between threads, processes and hosts, on host and CUDA memory.
+//!
+//! Each member of a job, called a *rank*, holds a [`Communicator`], and all ranks make the same calls
+//! on it in the same order. A reduction gives the same bits whatever the message size, algorithm,
+//! transport or device. A dead peer or a mismatched call is an [`Error`] that names the ranks.
+//!
+//! ```
+//! use allring::{Communicator, Op};
+//!
+//! let ranks = Communicator::local(4)?;
+//! std::thread::scope(|threads| {
+//!     for comm in &ranks {
+//!         threads.spawn(move || {
+//!             let mut data = vec![comm.rank() as f32; 1024];
+//!             comm.all_reduce(&mut data, Op::Sum).unwrap();
+//!             assert_eq!(data[0], 0.0 + 1.0 + 2.0 + 3.0);
+//!         });
+//!     }
+//! });
+//! # Ok::<(), allring::Error>(())
+//! ```
+#![warn(missing_docs)]
+
+mod buffers;
+mod call;
+mod cancel;
+mod communicator;
+mod element;
+mod error;
+mod host;
+mod id;
+mod init;
+mod job;
+mod launch;
+mod logging;
+mod member;
+mod op;
+mod options;
+
+pub use allring_log::LogLevel;
+pub use allring_plan::{Algorithm, DataType, ErrorKind, Transport};
+pub use buffers::{Buffers, Storage};
+pub use call::Call;
+pub use cancel::CancelToken;
+pub use communicator::Communicator;
+pub use element::{Element, F8E4M3, F8E5M2};
+pub use error::{Error, Result};
+pub use half::{bf16, f16};
+pub use id::UniqueId;
+pub use launch::Launch;
+pub use logging::Logging;
+pub use op::{Op, Scalar};
+pub use options::Options;

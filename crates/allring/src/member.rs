@@ -1,0 +1,141 @@
+//! One rank's standing in one communicator: what it knows of the others, which never changes.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use allring_control::{Cause, Endpoint, Group, wire};
+use allring_log::log;
+use allring_plan::{ErrorKind, Fault, Rank, Site, Topology};
+use serde::{Deserialize, Serialize};
+
+use crate::options::Settings;
+use crate::{Algorithm, Transport};
+
+/// What a rank adds to its card.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Profile {
+    transport: Option<Transport>,
+    algorithm: Option<Algorithm>,
+    reproducible: bool,
+}
+
+impl Profile {
+    pub(crate) fn of(settings: &Settings) -> Self {
+        let Settings { transport, algorithm, reproducible, .. } = *settings;
+        Self { transport, algorithm, reproducible }
+    }
+
+    /// The settings that all ranks must share, by variable.
+    fn agreed(&self) -> [(&'static str, String); 3] {
+        let shown = |value: Option<String>| value.unwrap_or_else(|| "unset".into());
+        [
+            ("ALLRING_TRANSPORT", shown(self.transport.map(|value| value.to_string()))),
+            ("ALLRING_ALGO", shown(self.algorithm.map(|value| value.to_string()))),
+            ("ALLRING_REPRODUCIBLE", u8::from(self.reproducible).to_string()),
+        ]
+    }
+}
+
+pub(crate) struct Member {
+    pub group: Group,
+    pub settings: Settings,
+    pub topology: Topology,
+    /// Whether ranks outnumber cores on this machine.
+    pub crowded: bool,
+    /// Ranks on this machine.
+    pub sharing_machine: usize,
+    _endpoint: Arc<Endpoint>,
+}
+
+impl Member {
+    pub(crate) fn new(
+        group: Group,
+        endpoint: Arc<Endpoint>,
+        settings: Settings,
+    ) -> Result<Self, Fault> {
+        let (rank, size) = (group.rank(), group.size());
+        let profiles = read_profiles(&group)?;
+        let site = |rank| Site { host: group.card(rank).host, gpu: None };
+        let mut topology = Topology::new(&(0..profiles.len()).map(site).collect::<Vec<_>>());
+        topology.local_transport = settings.transport.unwrap_or(Transport::Shm);
+        if let (Some(Transport::Shm), [_, other, ..]) = (settings.transport, topology.hosts()) {
+            let text = format!(
+                "ALLRING_TRANSPORT is shm, but ranks 0 and {} cannot share memory",
+                other[0]
+            );
+            return Err(Fault::new(ErrorKind::Configuration, text).blaming([0, other[0]]));
+        }
+        let machines = machine_loads(&group);
+        let crowding = |&(ranks, cores): &(usize, usize)| ranks as f64 / cores as f64;
+        topology.crowding = machines.values().map(crowding).fold(1.0, f64::max);
+        let (sharing_machine, cores) = machines[&group.card(rank).machine];
+        log!(
+            Info,
+            Init,
+            rank,
+            "rank {rank} of {size} on {} host(s); this machine has {sharing_machine} rank(s) on {cores} core(s)",
+            topology.hosts().len()
+        );
+        let crowded = sharing_machine > cores;
+        Ok(Self { group, settings, topology, crowded, sharing_machine, _endpoint: endpoint })
+    }
+
+    #[inline]
+    pub(crate) fn rank(&self) -> Rank {
+        self.group.rank()
+    }
+
+    /// Fails with the communicator's first cause once it has been revoked, or its token cancelled.
+    #[inline]
+    pub(crate) fn check(&self) -> Result<(), Cause> {
+        match self.group.cause() {
+            Some(cause) => Err(cause.clone()),
+            None if self.settings.cancel.is_cancelled() => Err(self.cancel("was cancelled")),
+            None => Ok(()),
+        }
+    }
+
+    /// Revokes the communicator because of something that this rank did.
+    #[cold]
+    pub(crate) fn cancel(&self, what: &str) -> Cause {
+        let text = format!("rank {} {what}", self.rank());
+        self.group.revoke(Fault::new(ErrorKind::Cancelled, text).blaming([self.rank()]))
+    }
+}
+
+fn read_profiles(group: &Group) -> Result<Vec<Profile>, Fault> {
+    let read = |rank| {
+        let bad = |error| {
+            Fault::new(ErrorKind::Protocol, format!("rank {rank} sent {error}")).blaming([rank])
+        };
+        wire::decode::<Profile>(&group.card(rank).profile).map_err(bad)
+    };
+    let profiles = (0..group.size()).map(read).collect::<Result<Vec<_>, _>>()?;
+    let first = profiles[0].agreed();
+    for (rank, profile) in profiles.iter().enumerate() {
+        if let Some(((name, ours), (_, theirs))) =
+            first.iter().zip(profile.agreed()).find(|(a, b)| *a != b)
+        {
+            let text = format!("{name} is {ours} on rank 0, but {theirs} on rank {rank}");
+            return Err(Fault::new(ErrorKind::Configuration, text).blaming([0, rank]));
+        }
+    }
+    Ok(profiles)
+}
+
+/// For each machine, its ranks and the cores that they may use between them.
+fn machine_loads(group: &Group) -> HashMap<u64, (usize, usize)> {
+    let mut machines: HashMap<u64, (usize, Vec<u64>)> = HashMap::new();
+    for card in (0..group.size()).map(|rank| group.card(rank)) {
+        let (ranks, cores) = machines.entry(card.machine).or_default();
+        *ranks += 1;
+        cores.resize(cores.len().max(card.cores.len()), 0);
+        cores.iter_mut().zip(&card.cores).for_each(|(all, own)| *all |= own);
+    }
+    let count =
+        |cores: &[u64]| cores.iter().map(|word| word.count_ones() as usize).sum::<usize>().max(1);
+    machines
+        .into_iter()
+        .map(|(machine, (ranks, cores))| (machine, (ranks, count(&cores))))
+        .collect()
+}

@@ -1,0 +1,201 @@
+//! How a communicator is set up, in code or through variables.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use allring_control::{InterfaceFilter, resolve};
+use allring_log::{parse_switch, text_variable, variable};
+use allring_plan::{ErrorKind, Fault, Keyword};
+
+use crate::{Algorithm, CancelToken, Transport};
+
+/// Choices for a communicator. Whatever is not set here comes from the variable named with it.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Options {
+    transport: Option<Transport>,
+    algorithm: Option<Algorithm>,
+    reproducible: Option<bool>,
+    timeout: Option<Duration>,
+    peer_timeout: Option<Duration>,
+    address: Option<String>,
+    job_key: Option<String>,
+    interfaces: Option<String>,
+    host_id: Option<String>,
+    cancel: Option<CancelToken>,
+}
+
+impl Options {
+    /// Nothing set.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Uses only this transport for host memory (`ALLRING_TRANSPORT`). All ranks must agree.
+    pub fn transport(self, transport: Transport) -> Self {
+        Self { transport: Some(transport), ..self }
+    }
+
+    /// Uses this algorithm for every collective that has it (`ALLRING_ALGO`). All ranks must agree.
+    pub fn algorithm(self, algorithm: Algorithm) -> Self {
+        Self { algorithm: Some(algorithm), ..self }
+    }
+
+    /// With `false`, float reductions may use any order and round partial results
+    /// (`ALLRING_REPRODUCIBLE`). All ranks must agree, and still get the same bits.
+    pub fn reproducible(self, reproducible: bool) -> Self {
+        Self { reproducible: Some(reproducible), ..self }
+    }
+
+    /// How long init or one call may wait for live peers (`ALLRING_TIMEOUT`). The default is 10
+    /// minutes, and [`Duration::MAX`] means for ever.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// The silence after which a peer counts as dead (`ALLRING_PEER_TIMEOUT`). The default is 30 s.
+    pub fn peer_timeout(self, timeout: Duration) -> Self {
+        Self { peer_timeout: Some(timeout), ..self }
+    }
+
+    /// The `host:port` at which rank 0 will listen (`NCCL_COMM_ID`). With it, every process makes the
+    /// same [`UniqueId`](crate::UniqueId), so none has to be passed around.
+    pub fn address(self, address: impl Into<String>) -> Self {
+        Self { address: Some(address.into()), ..self }
+    }
+
+    /// The secret of ranks that meet at an [`address`](Self::address) (`ALLRING_JOB_KEY`).
+    pub fn job_key(self, key: impl Into<String>) -> Self {
+        Self { job_key: Some(key.into()), ..self }
+    }
+
+    /// The network interfaces to listen on (`NCCL_SOCKET_IFNAME`): name prefixes such as `"eth,ib"`,
+    /// after `^` to exclude them and `=` to match whole names.
+    pub fn interfaces(self, filter: impl Into<String>) -> Self {
+        Self { interfaces: Some(filter.into()), ..self }
+    }
+
+    /// This host's identity (`NCCL_HOSTID`). Ranks with different identities never share memory.
+    pub fn host_id(self, id: impl Into<String>) -> Self {
+        Self { host_id: Some(id.into()), ..self }
+    }
+
+    /// A token that cancels init, and afterwards every call of the communicator.
+    pub fn cancel_token(self, token: &CancelToken) -> Self {
+        Self { cancel: Some(token.clone()), ..self }
+    }
+
+    /// Fills in what is not set from the variables.
+    pub(crate) fn resolve(&self) -> Result<Settings, Fault> {
+        fn or_variable<T: Clone, E: fmt::Display>(
+            set: &Option<T>,
+            names: &[&str],
+            parse: impl FnOnce(&str) -> Result<T, E>,
+        ) -> Result<Option<T>, Fault> {
+            if set.is_some() { Ok(set.clone()) } else { variable(names, parse) }
+        }
+        fn parsed<T, E: fmt::Display>(
+            set: &Option<String>,
+            names: &[&str],
+            parse: impl Fn(&str) -> Result<T, E>,
+        ) -> Result<Option<T>, Fault> {
+            let Some(text) = set else { return variable(names, parse) };
+            let bad = |error| format!("the option for {} is {text:?}: {error}", names[0]);
+            parse(text.trim())
+                .map(Some)
+                .map_err(|error| Fault::new(ErrorKind::Configuration, bad(error)))
+        }
+
+        allring_log::ensure_configured()?;
+        if [self.timeout, self.peer_timeout].contains(&Some(Duration::ZERO)) {
+            return Err(Fault::new(ErrorKind::Configuration, "a timeout must be longer than zero"));
+        }
+        let interfaces = ["ALLRING_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"];
+        let interfaces = parsed(&self.interfaces, &interfaces, str::parse::<InterfaceFilter>)?;
+        let text = |set: &Option<String>, names| {
+            set.clone().map_or_else(|| text_variable(names), |s| Ok(Some(s)))
+        };
+        Ok(Settings {
+            transport: or_variable(&self.transport, &["ALLRING_TRANSPORT"], Transport::from_name)?,
+            algorithm: or_variable(&self.algorithm, &["ALLRING_ALGO"], Algorithm::from_name)?,
+            reproducible: or_variable(&self.reproducible, &["ALLRING_REPRODUCIBLE"], parse_switch)?
+                .unwrap_or(true),
+            timeout: or_variable(&self.timeout, &["ALLRING_TIMEOUT"], parse_duration)?
+                .unwrap_or(Duration::from_secs(600)),
+            peer_timeout: or_variable(
+                &self.peer_timeout,
+                &["ALLRING_PEER_TIMEOUT"],
+                parse_duration,
+            )?
+            .unwrap_or(Duration::from_secs(30)),
+            address: parsed(&self.address, &["ALLRING_COMM_ID", "NCCL_COMM_ID"], resolve)?,
+            job_key: text(&self.job_key, &["ALLRING_JOB_KEY"])?,
+            ip: interfaces.as_ref().map(InterfaceFilter::choose).transpose()?,
+            host_id: text(&self.host_id, &["ALLRING_HOSTID", "NCCL_HOSTID"])?,
+            cancel: self.cancel.clone().unwrap_or_default(),
+        })
+    }
+}
+
+/// Leaves out the job key.
+impl fmt::Debug for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Options")
+            .field("transport", &self.transport)
+            .field("algorithm", &self.algorithm)
+            .field("reproducible", &self.reproducible)
+            .field("timeout", &self.timeout)
+            .field("peer_timeout", &self.peer_timeout)
+            .field("address", &self.address)
+            .field("interfaces", &self.interfaces)
+            .field("host_id", &self.host_id)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Options with the variables and defaults applied.
+#[derive(Clone)]
+pub(crate) struct Settings {
+    pub transport: Option<Transport>,
+    pub algorithm: Option<Algorithm>,
+    pub reproducible: bool,
+    pub timeout: Duration,
+    pub peer_timeout: Duration,
+    pub address: Option<SocketAddr>,
+    pub job_key: Option<String>,
+    /// The address of the chosen interface, if the user chose.
+    pub ip: Option<IpAddr>,
+    pub host_id: Option<String>,
+    pub cancel: CancelToken,
+}
+
+fn parse_duration(text: &str) -> Result<Duration, &'static str> {
+    const EXPECTED: &str =
+        "expected a time above zero, such as 500ms, 30s, 10m, 2h or plain seconds";
+    let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
+    let unit = match &*text[number.len()..].to_ascii_lowercase() {
+        "ms" => 0.001,
+        "" | "s" => 1.0,
+        "m" | "min" => 60.0,
+        "h" => 3600.0,
+        _ => return Err(EXPECTED),
+    };
+    let seconds = number.trim().parse::<f64>().map_err(|_| EXPECTED)? * unit;
+    Duration::try_from_secs_f64(seconds).ok().filter(|time| !time.is_zero()).ok_or(EXPECTED)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_take_units_in_any_case() {
+        let parsed =
+            ["500ms", "30 S", "10m", "1.5", "2H"].map(|text| parse_duration(text).unwrap());
+        assert_eq!(parsed.map(|time| time.as_millis()), [500, 30_000, 600_000, 1500, 7_200_000]);
+        for bad in ["0", "-1", "soon", "5 days", "1e400", "nan", "ms", "1,5"] {
+            assert!(parse_duration(bad).is_err(), "{bad}");
+        }
+    }
+}

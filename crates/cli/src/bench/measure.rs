@@ -1,0 +1,145 @@
+//! Times and checks one size.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use allring::{Algorithm, Communicator, DataType, Op};
+use allring_log::variable;
+use allring_trial::{
+    Case, Collective, Data, Device, Failure, Keyword, Operator, Reduction, Rng, Trial,
+};
+
+use super::Arguments;
+use super::arguments::{operator_name, type_name};
+use super::report::{Row, Timing};
+
+/// About how many buffers of the largest size a rank holds while it checks.
+pub(super) const COPIES: usize = 7;
+
+const BATCHES: usize = 7;
+/// A batch is doubled until it lasts this long.
+const BATCH_TIME: Duration = Duration::from_micros(7500);
+
+pub(super) struct Bench<'a> {
+    comm: &'a Communicator,
+    device: &'a Device,
+    arguments: &'a Arguments,
+    data: Data,
+    rng: Rng,
+}
+
+impl<'a> Bench<'a> {
+    pub(super) fn new(
+        comm: &'a Communicator,
+        device: &'a Device,
+        arguments: &'a Arguments,
+    ) -> Result<Self, Failure> {
+        let mut seed = [SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64];
+        comm.broadcast(&mut seed, 0)?;
+        // Where the user has given up the fixed order, only exact arithmetic has one right answer.
+        let ring = variable(&["ALLRING_ALGO"], Algorithm::from_name)? == Some(Algorithm::Ring);
+        let relaxed =
+            variable(&["ALLRING_REPRODUCIBLE"], allring_log::parse_switch)? == Some(false);
+        let data = if ring || relaxed { Data::Exact } else { Data::Ordinary };
+        Ok(Self { comm, device, arguments, data, rng: Rng::new(seed[0]) })
+    }
+
+    pub(super) fn measure(
+        &mut self,
+        data_type: DataType,
+        operator: Operator,
+        size: usize,
+    ) -> Result<Row, Failure> {
+        let (collective, ranks) = (self.arguments.collective, self.comm.size());
+        let reduction = Reduction { data_type, operator, ranks, data: self.data };
+        let mut case =
+            Case { reduction, root: self.arguments.root, ..Case::new(collective, ranks, 0, 0) };
+        let parts = if case.has_parts() { ranks } else { 1 };
+        case.count = size / data_type.size() / parts;
+        let size = case.count * parts * data_type.size();
+
+        let (out_of_place, algorithm) = self.time_and_check(case, size)?;
+        let in_place = collective.pattern() != Collective::AllToAll;
+        let in_place =
+            in_place.then(|| self.time_and_check(Case { in_place, ..case }, size)).transpose()?;
+        Ok(Row {
+            size,
+            count: case.count,
+            r#type: type_name(data_type),
+            redop: collective.reduces().then_some(operator_name(operator)),
+            root: collective.has_root().then_some(case.root),
+            algorithm: algorithm.map(Algorithm::name),
+            out_of_place,
+            in_place: in_place.map(|measured| measured.0),
+        })
+    }
+
+    fn trial(&mut self, case: Case) -> Result<Trial<'a>, Failure> {
+        let trial =
+            Trial::new(Case { seed: self.rng.bits(), ..case }, self.comm.rank(), self.device, 0)?;
+        Ok(trial)
+    }
+
+    fn time_and_check(
+        &mut self,
+        case: Case,
+        size: usize,
+    ) -> Result<(Timing, Option<Algorithm>), Failure> {
+        let mut trial = self.trial(case)?;
+        self.batch(&mut trial, self.arguments.warmup)?;
+        let seconds = match self.arguments.iters {
+            Some(calls) => self.batch(&mut trial, calls)? / f64::from(calls),
+            None => self.median_time(&mut trial)?,
+        };
+        self.comm.run(trial.call())?;
+        let algorithm = self.comm.last_algorithm();
+        self.device.finish(self.comm)?;
+
+        // Checked on other data than was timed, so that a stale result cannot pass.
+        let mut wrong = [0u64];
+        for _ in 0..self.arguments.check {
+            drop(trial);
+            trial = self.trial(case)?;
+            self.batch(&mut trial, 1)?;
+            wrong[0] += trial.wrong()? as u64;
+        }
+        self.comm.all_reduce(&mut wrong, Op::Sum)?;
+        let algbw = size as f64 / seconds / 1e9;
+        let busbw = algbw * bus_factor(case.collective, self.comm.size());
+        let wrong = (self.arguments.check > 0).then_some(wrong[0]);
+        Ok((Timing { time_us: seconds * 1e6, algbw, busbw, wrong }, algorithm))
+    }
+
+    fn median_time(&self, trial: &mut Trial<'_>) -> Result<f64, Failure> {
+        let mut calls = 1;
+        while self.batch(trial, calls)? < BATCH_TIME.as_secs_f64() {
+            calls *= 2;
+        }
+        let mut times =
+            (0..BATCHES).map(|_| self.batch(trial, calls)).collect::<Result<Vec<_>, _>>()?;
+        times.sort_by(f64::total_cmp);
+        Ok(times[BATCHES / 2] / f64::from(calls))
+    }
+
+    /// The seconds that the slowest rank takes for `calls` calls, back to back.
+    fn batch(&self, trial: &mut Trial<'_>, calls: u32) -> Result<f64, Failure> {
+        self.comm.barrier()?;
+        let start = Instant::now();
+        for _ in 0..calls {
+            self.comm.run(trial.call())?;
+        }
+        self.device.finish(self.comm)?;
+        let mut seconds = [start.elapsed().as_secs_f64()];
+        self.comm.all_reduce(&mut seconds, Op::Max)?;
+        Ok(seconds[0])
+    }
+}
+
+/// Bus bandwidth over algorithm bandwidth, as nccl-tests defines it.
+fn bus_factor(collective: Collective, ranks: usize) -> f64 {
+    let others = (ranks - 1) as f64 / ranks as f64;
+    match collective {
+        Collective::AllReduce => 2.0 * others,
+        Collective::Broadcast | Collective::Reduce => 1.0,
+        _ => others,
+    }
+}

@@ -1,0 +1,103 @@
+//! `allring bench`: times a collective over a range of sizes, and checks it against the oracle.
+
+mod arguments;
+mod measure;
+mod report;
+
+use std::process::ExitCode;
+
+use allring::{Communicator, Launch, Options};
+use allring_trial::{Device, Failure};
+pub(crate) use arguments::Arguments;
+use arguments::DeviceKind;
+use measure::Bench;
+use report::Report;
+
+const DEFAULT_RANKS: usize = 2;
+
+pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode, Failure> {
+    let launch = Launch::detect()?;
+    let size = launch.map_or(arguments.ranks.unwrap_or(DEFAULT_RANKS), |launch| launch.size);
+    check(arguments, size, launch.is_some())?;
+    let right = match launch {
+        Some(launch) => {
+            let index = launch.local_rank.unwrap_or(launch.rank);
+            let comm = Communicator::from_env_with(&options(arguments.device, index)?)?;
+            run_rank(&comm, arguments, index)?
+        }
+        None if arguments.threads => run_threads(arguments, size)?,
+        None => {
+            let this = [std::env::current_exe()?.into_os_string()];
+            let program: Vec<_> = this.into_iter().chain(std::env::args_os().skip(1)).collect();
+            return crate::run::launch(size, &program, false);
+        }
+    };
+    Ok(if right { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Finds what is wrong with the flags once, before any rank is started.
+fn check(arguments: &Arguments, size: usize, launched: bool) -> Result<(), Failure> {
+    arguments.reductions()?;
+    let largest = arguments.sizes()?.pop().unwrap_or(0);
+    let memory = rustix::system::sysinfo();
+    let memory = memory.totalram as usize * memory.mem_unit as usize;
+    let needed = largest.saturating_mul(measure::COPIES * if launched { 1 } else { size });
+    let problem = if launched
+        && (arguments.threads || arguments.ranks.is_some_and(|ranks| ranks != size))
+    {
+        format!(
+            "under a launcher each process is one of its {size} ranks: drop --ranks and --threads"
+        )
+    } else if arguments.root >= size {
+        format!("the root (-r {}) does not exist: there are {size} ranks", arguments.root)
+    } else if needed > memory {
+        format!(
+            "checking {largest} bytes takes about {} GiB, and there are {} GiB",
+            needed >> 30,
+            memory >> 30
+        )
+    } else {
+        return options(arguments.device, 0).map(drop);
+    };
+    Err(problem.into())
+}
+
+/// `index` is the rank's number on its host.
+fn options(device: DeviceKind, _index: usize) -> Result<Options, Failure> {
+    match device {
+        DeviceKind::Cpu => Ok(Options::new()),
+    }
+}
+
+fn run_threads(arguments: &Arguments, size: usize) -> Result<bool, Failure> {
+    let options =
+        (0..size).map(|rank| options(arguments.device, rank)).collect::<Result<Vec<_>, _>>()?;
+    let ranks = Communicator::local_with(&options)?;
+    let first_failure = std::sync::OnceLock::new();
+    let run = |comm: &Communicator| {
+        run_rank(comm, arguments, comm.rank()).unwrap_or_else(|failure| {
+            first_failure.get_or_init(|| failure);
+            comm.abort();
+            false
+        })
+    };
+    // Every rank knows of every wrong result, so rank 0 can answer for all.
+    let right = std::thread::scope(|threads| {
+        ranks[1..].iter().for_each(|comm| drop(threads.spawn(|| run(comm))));
+        run(&ranks[0])
+    });
+    first_failure.into_inner().map_or(Ok(right), Err)
+}
+
+/// Returns whether every result on every rank was right.
+fn run_rank(comm: &Communicator, arguments: &Arguments, _index: usize) -> Result<bool, Failure> {
+    let device = Device::Host;
+    let mut bench = Bench::new(comm, &device, arguments)?;
+    let mut report = Report::begin(comm, arguments)?;
+    for (data_type, operator) in arguments.reductions()? {
+        for size in arguments.sizes()? {
+            report.add(bench.measure(data_type, operator, size)?)?;
+        }
+    }
+    Ok(report.end()?)
+}

@@ -1,0 +1,47 @@
+//! The `allring` command.
+
+mod bench;
+mod run;
+
+use std::process::ExitCode;
+
+use allring_plan::MAX_RANKS;
+use clap::{Parser, Subcommand};
+
+/// Fast, reproducible collective communication.
+#[derive(Parser)]
+#[command(name = "allring", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Start a program as several ranks on this host
+    Run(run::Arguments),
+    /// Time a collective, and check its results
+    Bench(bench::Arguments),
+}
+
+fn parse_ranks(text: &str) -> Result<usize, String> {
+    let ranks = text.trim().parse().ok().filter(|ranks| (1..=MAX_RANKS).contains(ranks));
+    ranks.ok_or_else(|| format!("expected 1 to {MAX_RANKS}"))
+}
+
+/// Prints a line about the command itself. A closed standard error is no reason to panic.
+fn complain(message: impl std::fmt::Display) {
+    let line = format!("allring: {}\n", allring_log::printable(&message.to_string()));
+    let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
+}
+
+fn main() -> ExitCode {
+    let outcome = match Arguments::parse().command {
+        Command::Run(arguments) => run::main(&arguments),
+        Command::Bench(arguments) => bench::main(&arguments),
+    };
+    outcome.unwrap_or_else(|error| {
+        complain(error);
+        ExitCode::FAILURE
+    })
+}

@@ -1,0 +1,78 @@
+//! What each rank tells all the others when they meet.
+
+use std::net::SocketAddr;
+use std::os::unix::fs::MetadataExt;
+use std::sync::OnceLock;
+
+use rustix::thread::{CpuSet, sched_getaffinity};
+use serde::{Deserialize, Serialize};
+
+use crate::secret::{fingerprint, random};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Card {
+    pub(crate) tcp: SocketAddr,
+    /// The name of the rank's abstract Unix socket, if it can share memory at all.
+    pub(crate) unix: Option<u128>,
+    /// Equal for ranks that can reach each other's Unix sockets.
+    pub host: u64,
+    /// Equal for ranks that run on one kernel, and so compete for its cores.
+    pub machine: u64,
+    /// Equal for ranks of one process.
+    pub process: u64,
+    pub pid: u32,
+    pub host_name: String,
+    /// A bit for each core that the rank may run on.
+    pub cores: Vec<u64>,
+    /// Opaque to the control plane.
+    pub profile: Vec<u8>,
+}
+
+/// Differs between processes, also after a fork and across PID namespaces.
+pub(crate) fn this_process() -> u64 {
+    static SEED: OnceLock<[u8; 16]> = OnceLock::new();
+    fingerprint(&[
+        SEED.get_or_init(|| random().unwrap_or_default()),
+        &std::process::id().to_le_bytes(),
+    ])
+}
+
+impl Card {
+    pub(crate) fn new(
+        tcp: SocketAddr,
+        unix: Option<u128>,
+        host_id: Option<&str>,
+        profile: Vec<u8>,
+    ) -> Self {
+        let host_name = allring_log::host_name();
+        let boot = std::fs::read("/proc/sys/kernel/random/boot_id");
+        let machine = fingerprint(&[boot.as_deref().unwrap_or(host_name.as_bytes())]);
+        // Abstract sockets belong to a network namespace.
+        let network = std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |found| found.ino());
+        let host = match unix {
+            Some(_) => {
+                let name = host_id.unwrap_or(&host_name).as_bytes();
+                fingerprint(&[name, &machine.to_le_bytes(), &network.to_le_bytes()])
+            }
+            None => fingerprint(&[&this_process().to_le_bytes(), tcp.to_string().as_bytes()]),
+        };
+        let (process, pid) = (this_process(), std::process::id());
+        Self { tcp, unix, host, machine, process, pid, host_name, cores: cores(), profile }
+    }
+
+    /// For naming a rank to a person: "pid 12 on node3".
+    pub fn whereabouts(&self) -> String {
+        format!("pid {} on {}", self.pid, self.host_name)
+    }
+}
+
+fn cores() -> Vec<u64> {
+    let mut words = Vec::new();
+    if let Ok(allowed) = sched_getaffinity(None) {
+        for core in (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)) {
+            words.resize(core / 64 + 1, 0);
+            words[core / 64] |= 1 << (core % 64);
+        }
+    }
+    words
+}

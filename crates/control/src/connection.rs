@@ -1,0 +1,176 @@
+//! Frames over a non-blocking TCP or Unix socket. On a Unix socket a frame can carry a descriptor.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::cmsg_space;
+use rustix::io::Errno;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
+use socket2::{SockAddr, Socket, Type};
+
+use crate::handshake;
+use crate::wire::malformed;
+
+/// The longest frame from a peer that has proven itself: a roster of the most ranks fits easily.
+const TRUSTED_FRAME_LIMIT: usize = 16 << 20;
+
+pub(crate) fn unix_address(name: u128) -> io::Result<SockAddr> {
+    SockAddr::unix(format!("\0allring-{name:032x}"))
+}
+
+fn stream_socket(address: &SockAddr) -> io::Result<Socket> {
+    Socket::new(address.domain(), Type::STREAM.nonblocking(), None)
+}
+
+pub(crate) fn listen(address: &SockAddr) -> io::Result<Socket> {
+    let socket = stream_socket(address)?;
+    socket.set_reuse_address(address.as_socket().is_some_and(|tcp| tcp.port() != 0))?;
+    socket.bind(address)?;
+    socket.listen(i32::from(u16::MAX))?;
+    Ok(socket)
+}
+
+pub(crate) fn local_address(socket: &Socket) -> io::Result<SocketAddr> {
+    socket.local_addr()?.as_socket().ok_or_else(|| io::Error::other("not an IP socket"))
+}
+
+pub(crate) struct Frame {
+    pub bytes: Vec<u8>,
+    pub descriptor: Option<OwnedFd>,
+}
+
+pub(crate) struct Connection {
+    socket: Socket,
+    limit: usize,
+    /// The frame being read, with its length, and how much of it is in.
+    incoming: Frame,
+    filled: usize,
+    /// Frames with their lengths, and how much of the first is out.
+    outgoing: VecDeque<Frame>,
+    sent: usize,
+    /// A failed write is reported by `receive`, after whatever the peer sent first.
+    write_error: Option<io::Error>,
+}
+
+impl Connection {
+    pub(crate) fn new(socket: Socket) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
+        if !socket.local_addr()?.is_unix() {
+            socket.set_tcp_nodelay(true)?;
+        }
+        let (limit, outgoing) = (handshake::FRAME_LIMIT, VecDeque::new());
+        let incoming = Frame { bytes: Vec::new(), descriptor: None };
+        Ok(Self { socket, limit, incoming, filled: 0, outgoing, sent: 0, write_error: None })
+    }
+
+    /// Starts connecting. A failure may also come later, from `receive`.
+    pub(crate) fn dial(address: &SockAddr) -> io::Result<Self> {
+        let socket = stream_socket(address)?;
+        match socket.connect(address) {
+            Err(error) if Errno::from_io_error(&error) != Some(Errno::INPROGRESS) => Err(error),
+            _ => Self::new(socket),
+        }
+    }
+
+    pub(crate) fn socket(&self) -> &Socket {
+        &self.socket
+    }
+
+    pub(crate) fn into_socket(self) -> Socket {
+        self.socket
+    }
+
+    /// Lifts the limit on frames, once the peer has proven itself.
+    pub(crate) fn trust(&mut self) {
+        self.limit = TRUSTED_FRAME_LIMIT;
+    }
+
+    pub(crate) fn send(&mut self, bytes: &[u8], descriptor: Option<OwnedFd>) {
+        let bytes = [&(bytes.len() as u32).to_le_bytes(), bytes].concat();
+        self.outgoing.push_back(Frame { bytes, descriptor });
+        self.flush();
+    }
+
+    /// Writes what the socket takes, and says whether that was everything.
+    pub(crate) fn flush(&mut self) -> bool {
+        while let Some(frame) = self.outgoing.front_mut() {
+            let descriptors: Vec<_> = frame.descriptor.iter().map(AsFd::as_fd).collect();
+            let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(1))];
+            let mut attached = SendAncillaryBuffer::new(&mut space);
+            if !descriptors.is_empty() {
+                attached.push(SendAncillaryMessage::ScmRights(&descriptors));
+            }
+            let rest = [IoSlice::new(&frame.bytes[self.sent..])];
+            match sendmsg(&self.socket, &rest, &mut attached, SendFlags::NOSIGNAL) {
+                Ok(len) => (self.sent, frame.descriptor) = (self.sent + len, None),
+                Err(Errno::INTR) => {}
+                Err(Errno::AGAIN) => return false,
+                Err(error) => {
+                    (self.sent, self.write_error) = (frame.bytes.len(), Some(error.into()))
+                }
+            }
+            if self.sent == frame.bytes.len() {
+                self.outgoing.pop_front();
+                self.sent = 0;
+            }
+        }
+        true
+    }
+
+    /// Reads one frame and not a byte more, since the socket may become a link afterwards.
+    pub(crate) fn receive(&mut self) -> io::Result<Option<Frame>> {
+        loop {
+            let length =
+                self.incoming.bytes[..self.filled].first_chunk().map(|b| u32::from_le_bytes(*b));
+            let length = length.unwrap_or(0) as usize;
+            if length > self.limit {
+                return Err(malformed("it does not speak the allring protocol"));
+            }
+            if self.filled == 4 + length {
+                self.filled = 0;
+                let bytes = std::mem::take(&mut self.incoming.bytes).split_off(4);
+                return Ok(Some(Frame { bytes, descriptor: self.incoming.descriptor.take() }));
+            }
+            self.incoming.bytes.resize(4 + length, 0);
+            if !self.read_some()? {
+                return self.write_error.take().map_or(Ok(None), Err);
+            }
+        }
+    }
+
+    fn read_some(&mut self) -> io::Result<bool> {
+        let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(1))];
+        let mut attached = RecvAncillaryBuffer::new(&mut space);
+        let rest = &mut [IoSliceMut::new(&mut self.incoming.bytes[self.filled..])];
+        match recvmsg(&self.socket, rest, &mut attached, RecvFlags::CMSG_CLOEXEC) {
+            Ok(read) if read.bytes == 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            // The kernel drops a descriptor for which we have no room.
+            Ok(read) if read.flags.contains(ReturnFlags::CTRUNC) => return Err(Errno::MFILE.into()),
+            Ok(read) => self.filled += read.bytes,
+            Err(Errno::INTR) => {}
+            Err(Errno::AGAIN) => return Ok(false),
+            Err(error) => return Err(error.into()),
+        }
+        for message in attached.drain() {
+            if let RecvAncillaryMessage::ScmRights(mut descriptors) = message {
+                self.incoming.descriptor = descriptors.next();
+            }
+        }
+        Ok(true)
+    }
+
+    /// Sleeps until there is something to read, or for `timeout`.
+    pub(crate) fn wait(&self, timeout: Duration) {
+        use rustix::event::{PollFd, PollFlags, poll};
+        let mut watched = [PollFd::new(&self.socket, PollFlags::IN)];
+        // Whatever ends the sleep, the caller reads again.
+        let _ = poll(&mut watched, Some(&timeout.try_into().unwrap_or_default()));
+    }
+}

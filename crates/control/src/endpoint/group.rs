@@ -1,0 +1,176 @@
+//! The control plane as one communicator sees it, with ranks in that communicator's numbering.
+
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, OnceLock, Weak};
+
+use allring_log::log;
+use allring_plan::{ErrorKind, Fault, Rank};
+
+use super::{Command, LinkKey, LinkState, Medium, Parcel, Shared, Watcher};
+use crate::wire::{Cause, Departure, Fact, GroupId, Note};
+use crate::{Card, lock};
+
+/// The part of a group that the service thread updates.
+pub(super) struct Health {
+    /// Each member's rank at the endpoint.
+    members: Vec<Rank>,
+    rank: Rank,
+    cause: OnceLock<Cause>,
+}
+
+impl Health {
+    /// Returns whether this is the first cause.
+    pub(super) fn fail(&self, cause: &Cause) -> bool {
+        self.cause.set(cause.clone()).is_ok()
+    }
+
+    pub(super) fn rank(&self) -> Rank {
+        self.rank
+    }
+
+    /// Fails the group if a member's departure means that it must.
+    pub(super) fn note_departure(&self, shared: &Shared, departed: Rank, how: Departure) {
+        let Some(rank) = self.members.iter().position(|&member| member == departed) else { return };
+        let place = shared.cards[departed].whereabouts();
+        let fault = match how {
+            Departure::Died => Fault::lost(rank, format_args!("({place}) died")),
+            Departure::Silent => Fault::lost(
+                rank,
+                format_args!(
+                    "({place}) is unreachable: it was silent for {:?}",
+                    shared.peer_timeout
+                ),
+            ),
+            Departure::Left | Departure::Vanished => return,
+        };
+        if self.fail(&Cause { reporter: None, fault: fault.clone() }) {
+            log!(Info, Init, self.rank, "{fault}");
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Group {
+    id: GroupId,
+    health: Arc<Health>,
+    shared: Arc<Shared>,
+}
+
+impl Group {
+    pub(super) fn new(shared: &Arc<Shared>, id: GroupId, members: Vec<Rank>) -> Self {
+        let rank = members.iter().take_while(|&&member| member != shared.rank).count();
+        let health = Arc::new(Health { members, rank, cause: OnceLock::new() });
+        let mut desk = lock(&shared.desk);
+        if let Some(cause) = desk.early_causes.remove(&id) {
+            health.fail(&cause);
+        }
+        desk.gone.iter().for_each(|(&rank, &how)| health.note_departure(shared, rank, how));
+        desk.groups.insert(id, Arc::clone(&health));
+        Self { id, health, shared: Arc::clone(shared) }
+    }
+
+    #[inline]
+    pub fn rank(&self) -> Rank {
+        self.health.rank
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.health.members.len()
+    }
+
+    pub fn card(&self, rank: Rank) -> &Card {
+        &self.shared.cards[self.health.members[rank]]
+    }
+
+    /// Why the group was revoked, if it was.
+    #[inline]
+    pub fn cause(&self) -> Option<&Cause> {
+        self.health.cause.get()
+    }
+
+    /// Revokes the group on every rank, unless it already is, and returns the first cause.
+    pub fn revoke(&self, fault: Fault) -> Cause {
+        let cause = Cause { reporter: Some(self.rank()), fault };
+        if self.health.fail(&cause) {
+            self.shared
+                .command(Command::Announce(Fact::Revoked { group: self.id, cause: cause.clone() }));
+        }
+        self.cause().cloned().unwrap_or(cause)
+    }
+
+    /// Whether `rank` is known to have ended, cleanly or not.
+    pub fn has_gone(&self, rank: Rank) -> bool {
+        lock(&self.shared.desk).gone.contains_key(&self.health.members[rank])
+    }
+
+    /// The fault of a call that needs a rank which is no longer there.
+    pub fn missing(&self, rank: Rank) -> Fault {
+        let place = self.card(rank).whereabouts();
+        Fault::lost(
+            rank,
+            format_args!("({place}) has ended or dropped its communicator, and this call needs it"),
+        )
+    }
+
+    fn link_key(&self, peer: Rank, lane: u8) -> LinkKey {
+        LinkKey { group: self.id, peer: self.health.members[peer], lane }
+    }
+
+    /// Asks for the link with `peer`, and returns it, once, when it is there. Either rank may ask
+    /// first, and the peer's service thread answers without its caller.
+    pub fn link(&self, peer: Rank, lane: u8, medium: Medium) -> Result<Option<OwnedFd>, Fault> {
+        let key = self.link_key(peer, lane);
+        let mut desk = lock(&self.shared.desk);
+        let gone = desk.gone.contains_key(&key.peer);
+        let Some(state) = desk.links.get_mut(&key) else {
+            desk.links.insert(key, LinkState::Dialling);
+            drop(desk);
+            self.shared.command(Command::Dial(key, medium));
+            return Ok(None);
+        };
+        match state {
+            LinkState::Ready(_) => Ok(state.take()),
+            LinkState::Dialling => Ok(None),
+            LinkState::Awaited if !gone => Ok(None),
+            LinkState::Awaited | LinkState::Refused => Err(self.missing(peer)),
+            LinkState::Taken => Err(Fault::new(ErrorKind::System, "the link could not be opened")),
+        }
+    }
+
+    pub fn send_parcel(&self, peer: Rank, parcel: Parcel) {
+        let note = Note::Parcel { group: self.id, bytes: parcel.bytes };
+        self.shared.command(Command::Send(self.health.members[peer], note, parcel.descriptor));
+    }
+
+    pub fn take_parcel(&self, peer: Rank) -> Option<Parcel> {
+        lock(&self.shared.desk).parcels.get_mut(&(self.id, self.health.members[peer]))?.pop_front()
+    }
+
+    pub fn watch(&self, watcher: Weak<dyn Watcher>) {
+        self.shared.command(Command::Watch(watcher));
+    }
+
+    /// Refuses further links, and returns those that peers opened and we never took, with their lanes.
+    pub fn close(&self) -> Vec<(Rank, u8, OwnedFd)> {
+        let mut desk = lock(&self.shared.desk);
+        desk.groups.remove(&self.id);
+        desk.closed.insert(self.id);
+        desk.parcels.retain(|key, _| key.0 != self.id);
+        let ours = desk.links.extract_if(|key, _| key.group == self.id);
+        let untaken = ours.filter_map(|(key, mut state)| {
+            let peer = self.health.members.iter().position(|&member| member == key.peer)?;
+            Some((peer, key.lane, state.take()?))
+        });
+        untaken.collect()
+    }
+}
+
+impl LinkState {
+    fn take(&mut self) -> Option<OwnedFd> {
+        match std::mem::replace(self, Self::Taken) {
+            Self::Ready(link) => Some(link),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! One rank's presence in a job: its listeners, its control connections and the thread that serves
+//! them. The communicators that are split from one init share it.
+
+mod group;
+mod service;
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, Weak};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use allring_plan::{Fault, Rank};
+pub use group::Group;
+use group::Health;
+use mio::Waker;
+use rustix::fs::{MemfdFlags, memfd_create};
+use service::Service;
+
+use crate::switchboard::Switchboard;
+use crate::wire::{Cause, Departure, Fact, GroupId, Note};
+use crate::{Card, Meeting, lock};
+
+/// What a link is made of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Medium {
+    /// A connected TCP socket.
+    Socket,
+    /// An empty memfd that the peer has too.
+    Memory,
+}
+
+/// Bytes from a peer's communicator. Between ranks of one host they can carry a descriptor.
+pub struct Parcel {
+    pub bytes: Vec<u8>,
+    pub descriptor: Option<OwnedFd>,
+}
+
+/// Something that the service thread looks in on every few milliseconds, for as long as it lives.
+pub trait Watcher: Send + Sync {
+    /// Must not block.
+    fn look(&self);
+}
+
+pub(crate) fn shared_memory() -> io::Result<OwnedFd> {
+    Ok(memfd_create("allring", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?)
+}
+
+/// Ranks here are in the endpoint's numbering.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct LinkKey {
+    group: GroupId,
+    peer: Rank,
+    lane: u8,
+}
+
+enum LinkState {
+    Dialling,
+    /// Our request crossed the peer's, which is on its way.
+    Awaited,
+    Ready(OwnedFd),
+    Taken,
+    Refused,
+}
+
+enum Command {
+    Dial(LinkKey, Medium),
+    Send(Rank, Note, Option<OwnedFd>),
+    Announce(Fact),
+    Watch(Weak<dyn Watcher>),
+    Leave,
+}
+
+/// What callers and the service thread share. A peer can be ahead of us, so links, parcels and causes
+/// may be here before their group is.
+#[derive(Default)]
+struct Desk {
+    commands: Vec<Command>,
+    groups: HashMap<GroupId, Arc<Health>>,
+    closed: HashSet<GroupId>,
+    early_causes: HashMap<GroupId, Cause>,
+    gone: HashMap<Rank, Departure>,
+    links: HashMap<LinkKey, LinkState>,
+    parcels: HashMap<(GroupId, Rank), VecDeque<Parcel>>,
+}
+
+struct Shared {
+    rank: Rank,
+    cards: Vec<Card>,
+    peer_timeout: Duration,
+    desk: Mutex<Desk>,
+    waker: Waker,
+}
+
+impl Shared {
+    fn command(&self, command: Command) {
+        lock(&self.desk).commands.push(command);
+        // Writing to an eventfd fails only if it overflows.
+        let _ = self.waker.wake();
+    }
+}
+
+/// Dropping it says goodbye, and ends the thread.
+pub struct Endpoint {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Endpoint {
+    pub fn start(meeting: Meeting, peer_timeout: Duration) -> Result<Self, Fault> {
+        let Meeting { rank, cards, secret, listeners } = meeting;
+        let attempt = || {
+            let (board, waker) = Switchboard::new(secret, listeners)?;
+            let shared =
+                Arc::new(Shared { rank, cards, peer_timeout, desk: Mutex::default(), waker });
+            let service = Service::new(Arc::clone(&shared), board);
+            let thread = std::thread::Builder::new().name("allring-control".into());
+            io::Result::Ok(Self { shared, thread: Some(thread.spawn(move || service.run())?) })
+        };
+        attempt().map_err(|error| Fault::system("starting the control thread", error))
+    }
+
+    /// The group of all the ranks that met.
+    pub fn world(&self) -> Group {
+        Group::new(&self.shared, 0, (0..self.shared.cards.len()).collect())
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        self.shared.command(Command::Leave);
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! Who is still here. No sockets and no clock: the caller brings events and the time.
+//!
+//! Each rank has *neighbours*: for every power of two, the nearest rank still here at that distance or
+//! beyond, in both directions. It sends heartbeats only to them, and passes each new fact on to them, so
+//! traffic per rank grows with the logarithm of the job, and no rank is special.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use allring_plan::{Rank, order};
+
+use crate::wire::{Departure, Fact, GroupId, Note};
+
+/// Heartbeats sent within one peer timeout.
+const BEATS: u32 = 6;
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Effect {
+    Send(Rank, Note),
+    /// A fact that is new to this rank.
+    Learn(Fact),
+}
+
+pub struct Membership {
+    rank: Rank,
+    peer_timeout: Duration,
+    gone: Vec<Option<Departure>>,
+    revoked: BTreeSet<GroupId>,
+    /// In the order learned, which a new neighbour must keep: a rank's reason comes before its exit.
+    facts: Vec<Fact>,
+    /// When we last heard from each.
+    neighbours: BTreeMap<Rank, Duration>,
+    now: Duration,
+    next_beat: Duration,
+    effects: Vec<Effect>,
+}
+
+impl Membership {
+    /// Time counts from this call.
+    pub fn new(rank: Rank, size: usize, peer_timeout: Duration) -> Self {
+        let (revoked, facts, neighbours, now, effects) = Default::default();
+        let (gone, next_beat) = (vec![None; size], peer_timeout / BEATS);
+        let mut membership =
+            Self { rank, peer_timeout, gone, revoked, facts, neighbours, now, next_beat, effects };
+        membership.find_neighbours();
+        membership
+    }
+
+    pub fn take_effects(&mut self) -> Vec<Effect> {
+        std::mem::take(&mut self.effects)
+    }
+
+    pub fn departure(&self, rank: Rank) -> Option<Departure> {
+        self.gone[rank]
+    }
+
+    /// When `tick` is next due.
+    pub fn next_tick(&self) -> Duration {
+        let silence = self.neighbours.values().map(|heard| heard.saturating_add(self.peer_timeout));
+        silence.fold(self.next_beat, Duration::min)
+    }
+
+    pub fn tick(&mut self, now: Duration) {
+        // Time for which we did not run ourselves, as when the whole job is suspended, is not held
+        // against anybody.
+        let overslept =
+            now.saturating_sub(self.next_beat.saturating_add(self.peer_timeout / BEATS));
+        self.neighbours.values_mut().for_each(|heard| *heard = now.min(*heard + overslept));
+        self.now = now;
+        if now >= self.next_beat {
+            self.next_beat = now.saturating_add(self.peer_timeout / BEATS);
+            self.effects.extend(self.neighbours.keys().map(|&peer| Effect::Send(peer, Note::Ping)));
+        }
+        let silent = self.neighbours.iter().filter(|(_, heard)| now - **heard >= self.peer_timeout);
+        for rank in silent.map(|(&rank, _)| rank).collect::<Vec<_>>() {
+            self.announce(Fact::Gone { rank, how: Departure::Silent });
+        }
+    }
+
+    pub fn receive(&mut self, from: Rank, note: &Note) {
+        if let Some(heard) = self.neighbours.get_mut(&from) {
+            *heard = self.now;
+        }
+        match note {
+            // A rank that we gave up on must hear so, and has no say about others.
+            _ if self.gone[from] == Some(Departure::Silent) && !is_goodbye(from, note) => {
+                if *note == Note::Ping {
+                    let verdict = Fact::Gone { rank: from, how: Departure::Silent };
+                    self.effects.push(Effect::Send(from, Note::Fact(verdict)));
+                }
+            }
+            Note::Ping => self.effects.push(Effect::Send(from, Note::Pong)),
+            Note::Fact(fact) => self.spread(fact.clone(), Some(from)),
+            _ => {}
+        }
+    }
+
+    /// Makes known something that this rank has seen or done.
+    pub fn announce(&mut self, fact: Fact) {
+        self.spread(fact, None);
+    }
+
+    fn spread(&mut self, fact: Fact, from: Option<Rank>) {
+        let new = match fact {
+            Fact::Revoked { group, .. } => self.revoked.insert(group),
+            Fact::Gone { rank, how } => self.gone.get_mut(rank).is_some_and(|known| {
+                let better = Some(how) > *known;
+                *known = Some(how).max(*known);
+                better
+            }),
+        };
+        if !new {
+            return;
+        }
+        self.effects.push(Effect::Learn(fact.clone()));
+        if matches!(fact, Fact::Gone { .. }) {
+            self.find_neighbours();
+        }
+        let uninformed = self.neighbours.keys().filter(|&&peer| Some(peer) != from);
+        self.effects.extend(uninformed.map(|&peer| Effect::Send(peer, Note::Fact(fact.clone()))));
+        self.facts.push(fact);
+    }
+
+    fn find_neighbours(&mut self) {
+        let (rank, size) = (self.rank, self.gone.len());
+        let mut found = BTreeMap::new();
+        for (level, direction) in
+            (0..order::levels(size)).flat_map(|level| [(level, 1), (level, size - 1)])
+        {
+            let mut beyond =
+                (1 << level..size).map(|distance| (rank + distance * direction) % size);
+            if let Some(peer) = beyond.find(|&peer| self.gone[peer].is_none()) {
+                found.insert(peer, self.neighbours.get(&peer).copied().unwrap_or(self.now));
+            }
+        }
+        for &peer in found.keys().filter(|peer| !self.neighbours.contains_key(peer)) {
+            let notes = [Note::Ping].into_iter().chain(self.facts.iter().cloned().map(Note::Fact));
+            self.effects.extend(notes.map(|note| Effect::Send(peer, note)));
+        }
+        self.neighbours = found;
+    }
+}
+
+fn is_goodbye(from: Rank, note: &Note) -> bool {
+    *note == Note::Fact(Fact::Gone { rank: from, how: Departure::Left })
+}

@@ -1,0 +1,47 @@
+//! What a launcher needs so that the ranks which it starts can meet.
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+
+use allring_plan::Rank;
+use socket2::{Domain, Socket, Type};
+
+use crate::connection::local_address;
+use crate::secret::random;
+
+/// A fresh secret, and a loopback port that nobody but rank 0 is given while this lives.
+pub struct Reservation {
+    /// Bound but not listening, which lets rank 0 bind the same port.
+    _socket: Socket,
+    address: SocketAddr,
+    key: u128,
+}
+
+impl Reservation {
+    pub fn new() -> io::Result<Self> {
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+        socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into())?;
+        socket.set_reuse_address(true)?;
+        Ok(Self {
+            address: local_address(&socket)?,
+            _socket: socket,
+            key: u128::from_le_bytes(random()?),
+        })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// The environment of one of `size` ranks on this host.
+    pub fn variables(&self, rank: Rank, size: usize) -> [(&'static str, String); 6] {
+        [
+            ("RANK", rank.to_string()),
+            ("WORLD_SIZE", size.to_string()),
+            ("LOCAL_RANK", rank.to_string()),
+            ("LOCAL_WORLD_SIZE", size.to_string()),
+            ("ALLRING_COMM_ID", self.address.to_string()),
+            ("ALLRING_JOB_KEY", format!("{:032x}", self.key)),
+        ]
+    }
+}

@@ -1,0 +1,53 @@
+//! The job's secret, and what is derived from it.
+
+use std::io;
+
+use hmac::{Hmac, KeyInit, Mac};
+use sha2::{Digest, Sha256};
+
+pub(crate) fn random<const N: usize>() -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// A hash that is the same on every machine and in every build.
+pub(crate) fn fingerprint(parts: &[&[u8]]) -> u64 {
+    let mut hash = Sha256::new();
+    for part in parts {
+        hash.update((part.len() as u64).to_le_bytes());
+        hash.update(part);
+    }
+    hash.finalize().iter().take(8).fold(0, |word, &byte| word << 8 | u64::from(byte))
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Secret(pub [u8; 32]);
+
+impl Secret {
+    pub(crate) fn from_passphrase(text: &str) -> Self {
+        Self([0; 32]).derive(&[b"job key", text.as_bytes()])
+    }
+
+    fn mac(&self, parts: &[&[u8]]) -> Hmac<Sha256> {
+        // HMAC pads its key with zeros to a block anyway.
+        let mut key = [0; 64];
+        key[..32].copy_from_slice(&self.0);
+        let mut mac = <Hmac<Sha256> as KeyInit>::new(&key.into());
+        parts.iter().for_each(|part| mac.update(part));
+        mac
+    }
+
+    pub(crate) fn sign(&self, parts: &[&[u8]]) -> [u8; 32] {
+        self.mac(parts).finalize().into_bytes().into()
+    }
+
+    /// Compares in constant time.
+    pub(crate) fn verify(&self, parts: &[&[u8]], proof: &[u8; 32]) -> bool {
+        self.mac(parts).verify_slice(proof).is_ok()
+    }
+
+    pub(crate) fn derive(&self, parts: &[&[u8]]) -> Self {
+        Self(self.sign(parts))
+    }
+}

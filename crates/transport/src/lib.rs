@@ -1,0 +1,79 @@
+//! Links: ordered, reliable, two-way message channels between two ranks. No call on a link blocks.
+
+pub mod shm;
+mod tcp;
+mod wait;
+
+use std::io;
+
+use allring_plan::Signature;
+pub use tcp::TcpLink;
+pub use wait::{Backoff, Interest};
+
+/// A received message. Its payload stays readable until [`Link::release`].
+#[derive(Clone, Copy, Debug)]
+pub struct Message {
+    pub signature: Signature,
+    pub payload: *const u8,
+    pub len: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Send,
+    Receive,
+}
+
+/// One end of a link. Both ends are made with the same `limit` on a message's length, and a link
+/// takes [`allring_plan::WINDOW`] messages without any help from its receiver.
+///
+/// Once the other end has been dropped and all that it sent has been received, an operation that
+/// would have to wait fails instead. A peer that breaks the format causes `InvalidData`.
+pub trait Link: Send {
+    /// Finds room for a message of `len` bytes, at most the limit. Asking again gives the same room.
+    fn reserve(&mut self, len: usize) -> io::Result<Option<*mut u8>>;
+
+    /// Sends the message that was written into the reserved room.
+    fn commit(&mut self, signature: &Signature, len: usize) -> io::Result<()>;
+
+    /// Sends a message for which `room` was reserved, from other memory. The payload is not needed
+    /// after this returns.
+    ///
+    /// # Safety
+    /// `room` must come from the last `reserve(len)`, and `payload` must be readable for `len` bytes.
+    unsafe fn commit_from(
+        &mut self,
+        signature: &Signature,
+        room: *mut u8,
+        payload: *const u8,
+        len: usize,
+    ) -> io::Result<()> {
+        // SAFETY: the caller vouches for both ranges, and the room is the link's own memory.
+        unsafe { room.copy_from_nonoverlapping(payload, len) };
+        self.commit(signature, len)
+    }
+
+    /// Pushes committed messages on, and says whether the link needs no more calls to deliver them.
+    fn flush(&mut self) -> io::Result<bool>;
+
+    /// The oldest message that has not been released, if it has arrived whole.
+    fn peek(&mut self) -> io::Result<Option<Message>>;
+
+    /// Frees the message that `peek` returned.
+    fn release(&mut self);
+
+    /// Arranges for a sleep on `interest` to end when the link can move in `direction`. Poll the link
+    /// once more before sleeping.
+    fn watch(&mut self, direction: Direction, interest: &mut Interest);
+}
+
+#[cold]
+fn closed() -> io::Error {
+    io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was closed")
+}
+
+#[cold]
+fn too_long(len: usize, limit: usize) -> io::Error {
+    let text = format!("a message claims {len} bytes, and the limit is {limit}");
+    io::Error::new(io::ErrorKind::InvalidData, text)
+}

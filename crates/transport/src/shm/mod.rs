@@ -1,0 +1,109 @@
+//! A link through memory that both ranks map: a ring for each direction.
+
+pub mod ring;
+mod segment;
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use allring_plan::{Signature, WINDOW};
+use ring::{Consumer, Producer};
+use rustix::thread::futex;
+pub(crate) use segment::Segment;
+use segment::{CELLS, Half};
+
+use crate::{Direction, Interest, Link, Message, closed, too_long};
+
+pub struct ShmLink {
+    segment: Arc<Segment>,
+    side: usize,
+    limit: usize,
+    outgoing: Half,
+    incoming: Half,
+    producer: Producer<CELLS>,
+    consumer: Consumer<CELLS>,
+}
+
+impl ShmLink {
+    /// Maps `memory`, an empty memfd that the peer also has. One of the two passes `first`.
+    pub fn open(memory: BorrowedFd<'_>, first: bool, limit: usize) -> io::Result<Self> {
+        // A payload never wraps round, which can waste up to one message's length.
+        let capacity = (WINDOW + 1) * limit.next_multiple_of(ring::ALIGNMENT);
+        let segment = Arc::new(Segment::map(memory, capacity)?);
+        let side = usize::from(!first);
+        let (outgoing, incoming) = (segment.half(side), segment.half(1 - side));
+        let (producer, consumer) = (Producer::new(capacity), Consumer::new(capacity));
+        Ok(Self { segment, side, limit, outgoing, incoming, producer, consumer })
+    }
+
+    /// Wakes the peer if it sleeps. There is no fence before the check, so a peer that is just
+    /// falling asleep can be missed; its first sleep is short for that reason.
+    #[inline]
+    fn ring_doorbell(&self) {
+        let asleep = &self.incoming.flags().asleep;
+        if asleep.load(Relaxed) != 0 {
+            asleep.store(0, Relaxed);
+            let _ = futex::wake(asleep, futex::Flags::empty(), i32::MAX as u32);
+        }
+    }
+
+    #[inline]
+    fn peer_closed(&self) -> bool {
+        self.incoming.flags().closed.load(Acquire) != 0
+    }
+}
+
+impl Link for ShmLink {
+    fn reserve(&mut self, len: usize) -> io::Result<Option<*mut u8>> {
+        if len > self.limit {
+            return Err(too_long(len, self.limit));
+        }
+        match self.producer.reserve(&self.outgoing, len) {
+            Some(spot) => Ok(Some(self.outgoing.payload(spot))),
+            None if self.peer_closed() => Err(closed()),
+            None => Ok(None),
+        }
+    }
+
+    fn commit(&mut self, signature: &Signature, len: usize) -> io::Result<()> {
+        self.producer.commit(&self.outgoing, signature, len);
+        self.ring_doorbell();
+        Ok(())
+    }
+
+    fn flush(&mut self) -> io::Result<bool> {
+        Ok(true)
+    }
+
+    fn peek(&mut self) -> io::Result<Option<Message>> {
+        // Read first: whatever was sent before the flag was set is then visible below.
+        let peer_closed = self.peer_closed();
+        match self.consumer.peek(&self.incoming) {
+            Some((_, len)) if len > self.limit => Err(too_long(len, self.limit)),
+            Some((signature, len)) => {
+                let payload = self.incoming.payload(self.consumer.locate(len));
+                Ok(Some(Message { signature, payload, len }))
+            }
+            None if peer_closed => Err(closed()),
+            None => Ok(None),
+        }
+    }
+
+    fn release(&mut self) {
+        self.consumer.release(&self.incoming);
+        self.ring_doorbell();
+    }
+
+    fn watch(&mut self, _: Direction, interest: &mut Interest) {
+        interest.add_doorbell(&self.segment, self.side);
+    }
+}
+
+impl Drop for ShmLink {
+    fn drop(&mut self) {
+        self.outgoing.flags().closed.store(1, Release);
+        self.ring_doorbell();
+    }
+}

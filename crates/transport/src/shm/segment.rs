@@ -1,0 +1,152 @@
+//! The mapped memory of a link. Only pointer-free `repr(C)` types live here, and all zeros is the
+//! initial state, so neither rank has to set it up for the other.
+
+use std::cell::UnsafeCell;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use allring_plan::Signature;
+use rustix::fs::{SealFlags, fcntl_add_seals, ftruncate};
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+
+use super::ring::{INLINE, Memory, Spot};
+
+pub(super) const CELLS: usize = 64;
+
+#[repr(C, align(64))]
+struct Cell {
+    stamp: AtomicU32,
+    len: UnsafeCell<u32>,
+    signature: UnsafeCell<Signature>,
+    payload: UnsafeCell<[u8; INLINE]>,
+}
+
+const _: () = assert!(size_of::<Cell>() == 64);
+
+/// Rarely written, so reading them costs no cache miss. Processors fetch lines in pairs.
+#[repr(C, align(128))]
+pub(crate) struct Flags {
+    /// The producer of this half waits on this word.
+    pub asleep: AtomicU32,
+    /// The producer of this half has dropped the link.
+    pub closed: AtomicU32,
+}
+
+#[repr(C, align(128))]
+struct Released(AtomicU32);
+
+/// The start of one direction's memory. Its payload area follows.
+#[repr(C)]
+struct Control {
+    cells: [Cell; CELLS],
+    released: Released,
+    flags: Flags,
+}
+
+pub(crate) struct Segment {
+    base: *mut u8,
+    half_bytes: usize,
+}
+
+// SAFETY: the mapping belongs to no thread, and `Segment` itself only exposes atomics.
+unsafe impl Send for Segment {}
+// SAFETY: as above.
+unsafe impl Sync for Segment {}
+
+impl Segment {
+    pub(super) fn map(memory: BorrowedFd<'_>, capacity: usize) -> io::Result<Self> {
+        let half_bytes = (size_of::<Control>() + capacity).next_multiple_of(4096);
+        let bytes = 2 * half_bytes;
+        // Sealed first, so that the peer can never cut the file short under our mapping.
+        fcntl_add_seals(memory, SealFlags::SHRINK)?;
+        ftruncate(memory, bytes as u64)?;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new mapping at an address of the kernel's choosing disturbs nothing.
+        let base =
+            unsafe { mmap(std::ptr::null_mut(), bytes, access, MapFlags::SHARED, memory, 0)? };
+        Ok(Self { base: base.cast(), half_bytes })
+    }
+
+    /// The direction that `side` produces. It must not outlive the segment.
+    pub(super) fn half(&self, side: usize) -> Half {
+        Half(self.base.wrapping_add(side * self.half_bytes).cast())
+    }
+
+    pub(crate) fn flags(&self, side: usize) -> &Flags {
+        // SAFETY: the half is mapped for as long as `self` lives, and flags are atomics.
+        unsafe { &(*self.half(side).0).flags }
+    }
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        // SAFETY: this is the mapping that `map` made, and its halves are no longer used.
+        let _ = unsafe { munmap(self.base.cast(), 2 * self.half_bytes) };
+    }
+}
+
+pub(super) struct Half(*mut Control);
+
+// SAFETY: the mapping belongs to no thread.
+unsafe impl Send for Half {}
+
+impl Half {
+    #[inline]
+    fn control(&self) -> &Control {
+        // SAFETY: the link keeps the segment mapped, and every field is an atomic or an `UnsafeCell`.
+        unsafe { &*self.0 }
+    }
+
+    #[inline]
+    pub(super) fn flags(&self) -> &Flags {
+        &self.control().flags
+    }
+
+    #[inline]
+    pub(super) fn payload(&self, spot: Spot) -> *mut u8 {
+        match spot {
+            Spot::Cell(cell) => self.control().cells[cell].payload.get().cast(),
+            Spot::Area(offset) => self.0.wrapping_add(1).cast::<u8>().wrapping_add(offset),
+        }
+    }
+}
+
+impl Memory for Half {
+    #[inline]
+    fn load_stamp(&self, cell: usize, order: Ordering) -> u32 {
+        self.control().cells[cell].stamp.load(order)
+    }
+
+    #[inline]
+    fn store_stamp(&self, cell: usize, stamp: u32, order: Ordering) {
+        self.control().cells[cell].stamp.store(stamp, order);
+    }
+
+    #[inline]
+    fn load_released(&self, order: Ordering) -> u32 {
+        self.control().released.0.load(order)
+    }
+
+    #[inline]
+    fn store_released(&self, count: u32, order: Ordering) {
+        self.control().released.0.store(count, order);
+    }
+
+    #[inline]
+    fn read_header(&self, cell: usize) -> (Signature, u32) {
+        let cell = &self.control().cells[cell];
+        // SAFETY: the ring gives the consumer this cell. The length is read once, and checked after.
+        unsafe { (cell.signature.get().read(), cell.len.get().read_volatile()) }
+    }
+
+    #[inline]
+    fn write_header(&self, cell: usize, signature: &Signature, len: u32) {
+        let cell = &self.control().cells[cell];
+        // SAFETY: the ring gives the producer this cell until it stores the stamp.
+        unsafe {
+            cell.signature.get().write(*signature);
+            cell.len.get().write(len);
+        }
+    }
+}

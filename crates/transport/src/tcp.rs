@@ -1,0 +1,208 @@
+//! A link over one TCP connection. A message is a 32-byte little-endian header and its payload.
+//!
+//! Payloads go to the kernel straight from the caller's memory. Only what the kernel will not take
+//! yet is copied, into a backlog of at most [`WINDOW`] messages.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice};
+use std::net::TcpStream;
+use std::os::fd::{AsFd, OwnedFd};
+
+use allring_plan::{Signature, WINDOW};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, recv, send, sendmsg};
+
+use crate::{Direction, Interest, Link, Message, closed, too_long};
+
+const HEADER: usize = 32;
+
+fn encode(signature: &Signature, len: usize) -> [u8; HEADER] {
+    let kind = u64::from(signature.kind) | u64::from(signature.detail) << 32;
+    let words = [len as u64, signature.sequence, signature.count, kind].map(u64::to_le_bytes);
+    std::array::from_fn(|index| words[index / 8][index % 8])
+}
+
+fn decode(header: &[u8; HEADER]) -> (Signature, usize) {
+    let words = header.as_chunks().0;
+    let [len, sequence, count, kind] =
+        std::array::from_fn(|index| u64::from_le_bytes(words[index]));
+    let signature = Signature { sequence, count, kind: kind as u32, detail: (kind >> 32) as u32 };
+    (signature, usize::try_from(len).unwrap_or(usize::MAX))
+}
+
+/// Maps "try again" to zero bytes.
+fn moved(result: Result<usize, Errno>) -> io::Result<usize> {
+    match result {
+        Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+        other => Ok(other?),
+    }
+}
+
+/// Bytes `start..end` are waiting to be sent, or to be consumed.
+#[derive(Default)]
+struct Buffer {
+    bytes: Vec<u8>,
+    start: usize,
+    end: usize,
+}
+
+impl Buffer {
+    /// Buffers grow on demand, so a link that carries only small messages stays small.
+    fn grow_to(&mut self, len: usize) {
+        if self.bytes.len() < len {
+            self.bytes.reserve_exact(len - self.bytes.len());
+            self.bytes.resize(len, 0);
+        }
+    }
+
+    fn waiting(&self) -> &[u8] {
+        &self.bytes[self.start..self.end]
+    }
+}
+
+pub struct TcpLink {
+    socket: TcpStream,
+    limit: usize,
+    /// Where the next message is written.
+    next: Buffer,
+    backlog: VecDeque<Buffer>,
+    spares: Vec<Buffer>,
+    received: Buffer,
+    /// The size, with its header, of the message that `peek` returned.
+    peeked: usize,
+}
+
+impl TcpLink {
+    pub fn open(socket: OwnedFd, limit: usize) -> io::Result<Self> {
+        let socket = TcpStream::from(socket);
+        socket.set_nonblocking(true)?;
+        socket.set_nodelay(true)?;
+        let (next, backlog, spares, received) = Default::default();
+        Ok(Self { socket, limit, next, backlog, spares, received, peeked: 0 })
+    }
+
+    /// Queues the part of the next message from byte `sent` on.
+    fn defer(&mut self, sent: usize, total: usize) {
+        let spare = self.spares.pop().unwrap_or_default();
+        let message = std::mem::replace(&mut self.next, spare);
+        self.backlog.push_back(Buffer { start: sent, end: total, ..message });
+    }
+
+    /// Reads towards a message of `total` bytes, and says whether anything came.
+    fn fill(&mut self, total: usize) -> io::Result<bool> {
+        /// Small messages are read several at a time. After a large one only the next header is read,
+        /// so that little has to be moved to the front.
+        const READ_AHEAD: usize = 4096;
+        let wanted = (total + HEADER).max(READ_AHEAD);
+        let buffer = &mut self.received;
+        if buffer.start > 0 {
+            buffer.bytes.copy_within(buffer.start..buffer.end, 0);
+            (buffer.start, buffer.end) = (0, buffer.end - buffer.start);
+        }
+        buffer.grow_to(wanted);
+        match recv(&self.socket, &mut buffer.bytes[buffer.end..wanted], RecvFlags::empty()) {
+            Ok((0, _)) => Err(closed()),
+            result => {
+                let len = moved(result.map(|(len, _)| len))?;
+                buffer.end += len;
+                Ok(len > 0)
+            }
+        }
+    }
+}
+
+impl Link for TcpLink {
+    fn reserve(&mut self, len: usize) -> io::Result<Option<*mut u8>> {
+        if len > self.limit {
+            return Err(too_long(len, self.limit));
+        }
+        self.flush()?;
+        if self.backlog.len() == WINDOW {
+            return Ok(None);
+        }
+        self.next.grow_to(HEADER + len);
+        Ok(Some(self.next.bytes.as_mut_ptr().wrapping_add(HEADER)))
+    }
+
+    fn commit(&mut self, signature: &Signature, len: usize) -> io::Result<()> {
+        self.next.bytes[..HEADER].copy_from_slice(&encode(signature, len));
+        let message = &self.next.bytes[..HEADER + len];
+        let sent = match self.backlog.is_empty() {
+            true => moved(send(&self.socket, message, SendFlags::NOSIGNAL))?,
+            false => 0,
+        };
+        if sent < HEADER + len {
+            self.defer(sent, HEADER + len);
+        }
+        Ok(())
+    }
+
+    unsafe fn commit_from(
+        &mut self,
+        signature: &Signature,
+        _room: *mut u8,
+        payload: *const u8,
+        len: usize,
+    ) -> io::Result<()> {
+        /// Below this, copying is cheaper than a gathering write.
+        const COPY_BELOW: usize = 4096;
+        // SAFETY: the caller vouches for the payload.
+        let payload = unsafe { std::slice::from_raw_parts(payload, len) };
+        if len < COPY_BELOW || !self.backlog.is_empty() {
+            self.next.bytes[HEADER..HEADER + len].copy_from_slice(payload);
+            return self.commit(signature, len);
+        }
+        let header = encode(signature, len);
+        let parts = [IoSlice::new(&header), IoSlice::new(payload)];
+        let mut nothing = SendAncillaryBuffer::default();
+        let sent = moved(sendmsg(&self.socket, &parts, &mut nothing, SendFlags::NOSIGNAL))?;
+        if sent < HEADER + len {
+            let skipped = sent.saturating_sub(HEADER);
+            self.next.bytes[..HEADER].copy_from_slice(&header);
+            self.next.bytes[HEADER + skipped..HEADER + len].copy_from_slice(&payload[skipped..]);
+            self.defer(sent, HEADER + len);
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self) -> io::Result<bool> {
+        while let Some(oldest) = self.backlog.front_mut() {
+            oldest.start += moved(send(&self.socket, oldest.waiting(), SendFlags::NOSIGNAL))?;
+            if oldest.start < oldest.end {
+                return Ok(false);
+            }
+            self.spares.extend(self.backlog.pop_front());
+        }
+        Ok(true)
+    }
+
+    fn peek(&mut self) -> io::Result<Option<Message>> {
+        loop {
+            let waiting = self.received.waiting();
+            // Until the header is in, expect a message like the last one.
+            let mut total = self.peeked;
+            if let Some((header, rest)) = waiting.split_first_chunk() {
+                let (signature, len) = decode(header);
+                if len > self.limit {
+                    return Err(too_long(len, self.limit));
+                }
+                total = HEADER + len;
+                if rest.len() >= len {
+                    self.peeked = total;
+                    return Ok(Some(Message { signature, payload: rest.as_ptr(), len }));
+                }
+            }
+            if !self.fill(total)? {
+                return Ok(None);
+            }
+        }
+    }
+
+    fn release(&mut self) {
+        self.received.start += self.peeked;
+    }
+
+    fn watch(&mut self, direction: Direction, interest: &mut Interest) {
+        interest.add_socket(self.socket.as_fd(), direction);
+    }
+}

@@ -1,0 +1,111 @@
+//! How a thread waits for links: it spins, then yields, then sleeps.
+
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::thread::futex;
+
+use crate::Direction;
+use crate::shm::Segment;
+
+const SPIN_FOR: Duration = Duration::from_micros(20);
+const YIELD_FOR: Duration = Duration::from_millis(1);
+const POLLS_BETWEEN_CLOCKS: u32 = 32;
+
+/// No sleep is longer, so a waiter sees a cancellation or a peer's death this soon.
+const LONGEST_SLEEP: Duration = Duration::from_millis(10);
+/// The longest sleep when some of what we wait for cannot wake us.
+const LONGEST_NAP: Duration = Duration::from_millis(1);
+const SHORTEST_SLEEP: Duration = Duration::from_micros(30);
+
+/// The state of one wait, from the last progress on.
+pub struct Backoff {
+    crowded: bool,
+    polls: u32,
+    since: Option<Instant>,
+    waited: Duration,
+}
+
+impl Backoff {
+    /// Where ranks outnumber cores (`crowded`), spinning only delays the rank that we wait for.
+    #[inline]
+    pub fn new(crowded: bool) -> Self {
+        Self { crowded, polls: 0, since: None, waited: Duration::ZERO }
+    }
+
+    #[inline]
+    pub fn reset(&mut self) {
+        *self = Self::new(self.crowded);
+    }
+
+    /// Passes a moment after a fruitless poll, or returns `false` if it is time to sleep instead.
+    #[inline]
+    pub fn pause(&mut self) -> bool {
+        self.polls = self.polls.wrapping_add(1);
+        let spinning = !self.crowded && self.waited < SPIN_FOR;
+        if !spinning || self.polls.is_multiple_of(POLLS_BETWEEN_CLOCKS) {
+            let now = Instant::now();
+            self.waited = now - *self.since.get_or_insert(now);
+        }
+        if spinning {
+            std::hint::spin_loop();
+        } else if self.waited < YIELD_FOR {
+            std::thread::yield_now();
+        }
+        self.waited < YIELD_FOR
+    }
+
+    pub fn waited(&self) -> Duration {
+        self.waited
+    }
+}
+
+/// What should end a sleep.
+#[derive(Default)]
+pub struct Interest {
+    sockets: Vec<(RawFd, PollFlags)>,
+    doorbells: Vec<(Arc<Segment>, usize)>,
+    silent: bool,
+}
+
+impl Interest {
+    pub(crate) fn add_socket(&mut self, socket: BorrowedFd<'_>, direction: Direction) {
+        let events = if direction == Direction::Send { PollFlags::OUT } else { PollFlags::IN };
+        self.sockets.push((socket.as_raw_fd(), events));
+    }
+
+    pub(crate) fn add_doorbell(&mut self, segment: &Arc<Segment>, side: usize) {
+        segment.flags(side).asleep.store(1, SeqCst);
+        if !self.doorbells.iter().any(|(known, _)| Arc::ptr_eq(known, segment)) {
+            self.doorbells.push((Arc::clone(segment), side));
+        }
+    }
+
+    /// Notes that we also wait for something that cannot wake us.
+    pub fn add_silent(&mut self) {
+        self.silent = true;
+    }
+
+    /// Sleeps for at most a fraction of the time already `waited`, so that even a wake-up that never
+    /// comes costs only that fraction.
+    pub fn sleep(self, waited: Duration) {
+        let sources = self.doorbells.len() + usize::from(!self.sockets.is_empty());
+        let longest = if sources == 1 && !self.silent { LONGEST_SLEEP } else { LONGEST_NAP };
+        let nanoseconds = (waited / 8).clamp(SHORTEST_SLEEP, longest).subsec_nanos();
+        let timeout = Timespec { tv_sec: 0, tv_nsec: nanoseconds.into() };
+        // Whatever ends the sleep, the caller polls again.
+        if let Some((segment, side)) = self.doorbells.first().filter(|_| self.sockets.is_empty()) {
+            let _ =
+                futex::wait(&segment.flags(*side).asleep, futex::Flags::empty(), 1, Some(&timeout));
+        } else {
+            let borrow = |&(socket, events)| {
+                // SAFETY: polling changes nothing, so a socket that has been closed only ends the sleep.
+                PollFd::from_borrowed_fd(unsafe { BorrowedFd::borrow_raw(socket) }, events)
+            };
+            let _ = poll(&mut self.sockets.iter().map(borrow).collect::<Vec<_>>(), Some(&timeout));
+        }
+    }
+}

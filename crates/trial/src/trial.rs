@@ -1,0 +1,162 @@
+//! One rank's buffers for a case.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use allring::{Call, Communicator, Op, Scalar};
+
+use crate::{Case, Collective, Device, Failure, Memory, Operator};
+
+/// Every buffer has this many known bytes on each side, which a call must leave alone.
+const GUARD: usize = 256;
+const FILLER: u8 = 0xa5;
+
+/// A buffer, with its guards, as it is before the call and as it must be after.
+struct Region {
+    memory: Memory,
+    before: Vec<u8>,
+    /// `None` if it must not change.
+    after: Option<Vec<u8>>,
+}
+
+pub struct Trial<'d> {
+    case: Case,
+    device: &'d Device,
+    regions: Vec<Region>,
+    input: (*mut c_void, usize),
+    output: (*mut c_void, usize),
+    counts: [Vec<usize>; 2],
+    op: Op,
+}
+
+impl<'d> Trial<'d> {
+    /// The buffers start `shift` bytes past an aligned address.
+    pub fn new(case: Case, rank: usize, device: &'d Device, shift: usize) -> Result<Self, Failure> {
+        let (data_type, element) = (case.reduction.data_type, case.reduction.data_type.size());
+        let op = match case.reduction.operator {
+            Operator::Sum => Op::Sum,
+            Operator::Prod => Op::Prod,
+            Operator::Max => Op::Max,
+            Operator::Min => Op::Min,
+            Operator::Avg => Op::Avg,
+            Operator::And => Op::And,
+            Operator::Or => Op::Or,
+            Operator::Xor => Op::Xor,
+            Operator::PreMulSum => {
+                let scalar = Scalar::from_bytes(
+                    data_type,
+                    &case.reduction.scalar(case.seed, rank)[..element],
+                );
+                Op::PreMulSum(scalar.ok_or("the scalar has the wrong size")?)
+            }
+        };
+        let (counts, unused) =
+            ([case.send_counts(rank), case.receive_counts(rank)], (ptr::null_mut(), 0));
+        let mut trial =
+            Self { case, device, regions: Vec::new(), input: unused, output: unused, counts, op };
+        match (case.input(rank), case.output(rank)) {
+            (Some(input), Some(output)) if case.in_place => {
+                let (mut before, mut after) = (vec![FILLER; output.len()], output.clone());
+                if case.input_has_parts() {
+                    (before, after) = (input.clone(), input);
+                    after[case.share(rank, rank).start * element..][..output.len()]
+                        .copy_from_slice(&output);
+                } else {
+                    let earlier =
+                        if case.has_parts() { trial.counts[1][..rank].iter().sum() } else { 0 };
+                    before[earlier * element..][..input.len()].copy_from_slice(&input);
+                }
+                trial.input = trial.add_region(&before, Some(&after), shift)?;
+                trial.output = trial.input;
+            }
+            (input, output) => {
+                if let Some(input) = input {
+                    trial.input = trial.add_region(&input, None, shift)?;
+                }
+                if let Some(output) = output {
+                    trial.output = trial.add_region(
+                        &vec![FILLER; output.len()],
+                        Some(&output),
+                        shift * 3 % 16,
+                    )?;
+                }
+            }
+        }
+        trial.reset()?;
+        Ok(trial)
+    }
+
+    fn add_region(
+        &mut self,
+        before: &[u8],
+        after: Option<&[u8]>,
+        shift: usize,
+    ) -> Result<(*mut c_void, usize), Failure> {
+        let mut memory = self.device.allocate(2 * GUARD + shift + before.len())?;
+        let guarded =
+            |bytes: &[u8]| [&vec![FILLER; GUARD + shift], bytes, &[FILLER; GUARD]].concat();
+        let start = memory.start().wrapping_byte_add(GUARD + shift);
+        self.regions.push(Region { memory, before: guarded(before), after: after.map(guarded) });
+        Ok((start, before.len() / self.case.reduction.data_type.size()))
+    }
+
+    /// Puts the buffers back as they were before any call.
+    pub fn reset(&mut self) -> Result<(), Failure> {
+        self.regions
+            .iter_mut()
+            .try_for_each(|region| self.device.write(&mut region.memory, &region.before))
+    }
+
+    /// On a GPU, let the call finish before dropping the trial.
+    #[inline]
+    pub fn call(&mut self) -> Call<'_> {
+        // SAFETY: the regions are ours, and the call borrows them.
+        let buffers =
+            unsafe { self.device.buffers(self.case.reduction.data_type, self.input, self.output) };
+        let (op, root, [sent, received]) = (self.op, self.case.root, &self.counts);
+        match self.case.collective {
+            Collective::Broadcast => Call::broadcast(buffers, root),
+            Collective::Reduce => Call::reduce(buffers, op, root),
+            Collective::AllGather => Call::all_gather(buffers),
+            Collective::ReduceScatter => Call::reduce_scatter(buffers, op),
+            Collective::Gather => Call::gather(buffers, root),
+            Collective::Scatter => Call::scatter(buffers, root),
+            Collective::AllToAll => Call::all_to_all(buffers),
+            Collective::AllGatherUneven => Call::all_gather_uneven(buffers, received),
+            Collective::ReduceScatterUneven => Call::reduce_scatter_uneven(buffers, op, sent),
+            Collective::AllToAllUneven => Call::all_to_all_uneven(buffers, sent, received),
+            _ => Call::all_reduce(buffers, op),
+        }
+    }
+
+    /// How many elements' worth of the buffers and their guards is not as it must be after one call.
+    pub fn wrong(&mut self) -> Result<usize, Failure> {
+        let element = self.case.reduction.data_type.size();
+        let mut wrong = 0;
+        for region in &mut self.regions {
+            let actual = self.device.read(&mut region.memory)?;
+            let expected = region.after.as_ref().unwrap_or(&region.before);
+            if actual != *expected {
+                wrong += actual
+                    .rchunks(element)
+                    .zip(expected.rchunks(element))
+                    .filter(|(a, b)| a != b)
+                    .count();
+            }
+        }
+        Ok(wrong)
+    }
+
+    /// Makes the call once, and fails unless the result is right to the bit.
+    pub fn run(&mut self, comm: &Communicator) -> Result<(), Failure> {
+        comm.run(self.call())?;
+        self.device.finish(comm)?;
+        match self.wrong()? {
+            0 => Ok(()),
+            wrong => {
+                Err(format!("rank {}: {wrong} wrong elements in {:?}", comm.rank(), self.case)
+                    .into())
+            }
+        }
+    }
+}
