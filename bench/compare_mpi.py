@@ -7,10 +7,14 @@ peer's median over allring's: above 1, allring is faster.
 """
 
 import argparse
+import ctypes
+import fcntl
 import json
 import os
 import random
+import socket
 import statistics
+import struct
 import subprocess
 import sys
 import venv
@@ -91,7 +95,6 @@ PEERS = [
             "OMPI_ALLOW_RUN_AS_ROOT": "1",
             "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
             "OMPI_MCA_btl_tcp_if_include": "lo",
-            "PRTE_MCA_prte_if_include": "lo",
         },
         tcp={"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "tcp,self"},
         crowded={
@@ -142,6 +145,21 @@ def measure_allring(options: argparse.Namespace) -> Times:
     return times
 
 
+def leave_the_network() -> None:
+    """Moves this process to a network that has only loopback, so that no library can pick another."""
+    new_user, new_network, set_flags, up = 0x10000000, 0x40000000, 0x8914, 0x1
+    user, group = os.geteuid(), os.getegid()
+    if ctypes.CDLL(None).unshare(new_network | (new_user if user else 0)) != 0:
+        print("cannot make a network namespace, so the peers see every interface", file=sys.stderr)
+        return
+    if user:
+        Path("/proc/self/setgroups").write_text("deny")
+        Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
+        Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, set_flags, struct.pack("16sH22x", b"lo", up))
+
+
 def print_table(rounds: dict[str, list[Times]]) -> None:
     peers = [name for name in rounds if name != "allring"]
     print(f"{'bytes':>10}", *(f"{name:>11}" for name in rounds), f"{'ratio':>7}  range over rounds")
@@ -172,6 +190,7 @@ def main() -> None:
     for peer in PEERS:
         peer.install()
         contenders[peer.name] = partial(peer.measure, options)
+    leave_the_network()
     rounds: dict[str, list[Times]] = {name: [] for name in contenders}
     for number in range(1, options.rounds + 1):
         print(f"round {number} of {options.rounds}", file=sys.stderr)

@@ -50,8 +50,12 @@ impl Communicator {
     #[track_caller]
     pub fn run(&self, call: Call<'_>) -> Result<()> {
         let (origin, rank) = (Origin::caller(call.collective.name()), self.rank());
-        let job = Job::new(&call, rank, self.size()).map_err(|fault| origin.error(rank, fault))?;
-        lock(&self.engine).run(&self.member, job).map_err(|cause| origin.revoked(rank, cause))
+        match &mut Job::new(&call, rank, self.size()) {
+            Ok(job) => lock(&self.engine)
+                .run(&self.member, job)
+                .map_err(|cause| origin.revoked(rank, cause)),
+            Err(fault) => Err(origin.error(rank, fault.clone())),
+        }
     }
 
     /// Runs [`Call::all_reduce`].

@@ -39,7 +39,7 @@ macro_rules! require {
 }
 
 impl Job {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(call: &Call<'_>, rank: Rank, size: usize) -> Result<Self, Fault> {
         let Call { collective, ref buffers, op, root, .. } = *call;
         let (data_type, operator) = (buffers.data_type, op.operator());
@@ -121,7 +121,7 @@ impl Shape {
     }
 
     /// Both buffers hold all the data. Returns its length.
-    #[inline]
+    #[inline(always)]
     fn whole(&mut self, collective: Collective, is_root: bool) -> Result<usize, Fault> {
         match collective {
             Collective::Broadcast if !is_root => {
@@ -148,6 +148,7 @@ impl Shape {
     }
 
     /// A buffer has a part for each rank. Returns the layout, and the signature's count and detail.
+    #[inline(never)]
     fn in_parts(
         &mut self,
         call: &Call<'_>,

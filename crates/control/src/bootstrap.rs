@@ -175,7 +175,16 @@ impl Visit<'_> {
         connection.send(&encode(&Request::Join { rank, size, card }), None);
         loop {
             match self.receive(connection)?.and_then(|frame| decode(&frame)) {
-                Ok(Reply::Waiting { missing, host }) => (self.missing, self.host) = (missing, host),
+                Ok(Reply::Waiting { missing, host }) => {
+                    log!(
+                        Info,
+                        Bootstrap,
+                        rank,
+                        "joined the rendezvous; waiting for {}",
+                        name_ranks(&missing)
+                    );
+                    (self.missing, self.host) = (missing, host);
+                }
                 Ok(Reply::Roster { salt, cards }) if cards.len() == size => {
                     let secret = ticket.secret.derive(&[b"roster", &salt]);
                     return Ok(Meeting { rank, cards, secret, listeners });

@@ -42,7 +42,7 @@ pub fn message_limit(topology: &Topology) -> usize {
     const BUDGET: usize = 40 << 20;
     const SMALLEST: usize = 32 << 10;
     let preferred = match topology.slowest_transport() {
-        Transport::Shm => SMALLEST,
+        Transport::Shm => 64 << 10,
         Transport::Tcp => 256 << 10,
     };
     let affordable = BUDGET / (2 * (WINDOW + 1) * topology.size());
@@ -58,11 +58,19 @@ struct Estimate {
     per_leading_byte: f64,
 }
 
-/// The candidates for one problem.
+impl Estimate {
+    fn time(&self, bytes: usize, message_limit: usize) -> f64 {
+        self.fixed
+            + self.per_byte * bytes as f64
+            + self.per_leading_byte * bytes.min(message_limit) as f64
+    }
+}
+
+/// The fastest algorithm for one problem, at every size.
 #[derive(Clone, Debug)]
 pub struct CostModel {
-    candidates: Vec<(Algorithm, Estimate)>,
-    message_limit: usize,
+    /// By the number of bits in the size.
+    best: [Algorithm; usize::BITS as usize + 1],
 }
 
 impl CostModel {
@@ -83,23 +91,21 @@ impl CostModel {
         let fewest = found.iter().map(|(_, survey)| survey.fan_out).min().unwrap_or(0);
         let allowed = MAX_FAN_OUT.max(2 * order::levels(topology.size()) as usize).max(fewest);
         found.retain(|(_, survey)| survey.fan_out <= allowed);
-        let candidates = found.into_iter().map(|(a, survey)| (a, survey.estimate)).collect();
-        Self { candidates, message_limit: message_limit(topology) }
+        // Ties go to the earlier algorithm.
+        let best = std::array::from_fn(|bits| {
+            let time = |survey: &Survey| {
+                survey.estimate.time(1 << bits.saturating_sub(1), message_limit(topology))
+            };
+            let fastest = found.iter().min_by(|one, other| time(&one.1).total_cmp(&time(&other.1)));
+            fastest.map_or(Algorithm::Direct, |found| found.0)
+        });
+        Self { best }
     }
 
-    /// The algorithm for a call whose larger buffer has `bytes` bytes. Ties go to the earlier one.
+    /// The algorithm for a call whose larger buffer has `bytes` bytes.
     #[inline]
     pub fn pick(&self, bytes: usize) -> Algorithm {
-        let (all, leading) = (bytes as f64, bytes.min(self.message_limit) as f64);
-        let mut best = (Algorithm::Direct, f64::INFINITY);
-        for &(algorithm, estimate) in &self.candidates {
-            let time =
-                estimate.fixed + estimate.per_byte * all + estimate.per_leading_byte * leading;
-            if time < best.1 {
-                best = (algorithm, time);
-            }
-        }
-        best.0
+        self.best[(usize::BITS - bytes.leading_zeros()) as usize]
     }
 }
 

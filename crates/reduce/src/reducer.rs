@@ -114,9 +114,11 @@ impl Reducer {
         let strips = strips.as_mut_ptr().cast::<Strip>();
         let staging = strips.wrapping_add(STACK).cast::<u8>();
         let (per_strip, target_size) = (STRIP_BYTES / self.size(true), self.size(target.wide));
-        for start in (0..count).step_by(per_strip) {
-            let len = per_strip.min(count - start);
+        let mut start = 0;
+        while start < count {
             let to = target.data.wrapping_add(start * target_size);
+            // Strips end on the target's cache lines.
+            let len = (per_strip - to.addr() % streaming::LINE / target_size).min(count - start);
             let data = if target.streaming { staging } else { to };
             // SAFETY: the strip is within `count` and fits each of `strips`; the fence follows.
             unsafe {
@@ -125,6 +127,7 @@ impl Reducer {
                     streaming::copy_unfenced(staging, to, len * target_size);
                 }
             }
+            start += len;
         }
         if target.streaming {
             streaming::fence();

@@ -3,6 +3,8 @@
 
 use std::ptr::copy_nonoverlapping;
 
+pub(crate) const LINE: usize = 64;
+
 /// Like [`copy_nonoverlapping`], for a destination that will not be read soon.
 ///
 /// # Safety
@@ -18,18 +20,23 @@ pub unsafe fn copy_streaming(from: *const u8, to: *mut u8, bytes: usize) {
 #[cfg(target_arch = "x86_64")]
 #[inline]
 pub(crate) unsafe fn copy_unfenced(from: *const u8, to: *mut u8, bytes: usize) {
-    use std::arch::x86_64::{_mm_loadu_si128, _mm_stream_si128};
+    use std::arch::x86_64::{__m128i, _mm_stream_si128};
 
-    let start = to.align_offset(16).min(bytes);
-    let end = bytes - (bytes - start) % 16;
+    // A line that is only partly streamed costs a trip to memory of its own.
+    let start = to.align_offset(LINE).min(bytes);
+    let end = bytes - (bytes - start) % LINE;
     // SAFETY: the three parts divide `bytes`, and the middle one is aligned in `to`.
     unsafe {
         if start > 0 || end < bytes {
             copy_nonoverlapping(from, to, start);
             copy_nonoverlapping(from.add(end), to.add(end), bytes - end);
         }
-        for offset in (start..end).step_by(16) {
-            _mm_stream_si128(to.add(offset).cast(), _mm_loadu_si128(from.add(offset).cast()));
+        for line in 0..(end - start) / LINE {
+            let offset = start + line * LINE;
+            let parts = from.add(offset).cast::<[__m128i; 4]>().read_unaligned();
+            for (index, part) in parts.into_iter().enumerate() {
+                _mm_stream_si128(to.add(offset).cast::<__m128i>().add(index), part);
+            }
         }
     }
 }

@@ -36,19 +36,19 @@ pub trait Link: Send {
     /// Sends the message that was written into the reserved room.
     fn commit(&mut self, signature: &Signature, len: usize) -> io::Result<()>;
 
-    /// Sends a message for which `room` was reserved, from other memory. The payload is not needed
-    /// after this returns.
+    /// Sends a message for which room was reserved, from other memory. The payload is not needed after
+    /// this returns.
     ///
     /// # Safety
-    /// `room` must come from the last `reserve(len)`, and `payload` must be readable for `len` bytes.
-    unsafe fn commit_from(
+    /// `payload` must be readable for `len` bytes, outside the reserved room.
+    unsafe fn send(
         &mut self,
         signature: &Signature,
-        room: *mut u8,
         payload: *const u8,
         len: usize,
     ) -> io::Result<()> {
-        // SAFETY: the caller vouches for both ranges, and the room is the link's own memory.
+        let room = self.reserve(len)?.ok_or(io::ErrorKind::WouldBlock)?;
+        // SAFETY: the room holds `len` bytes, and the caller vouches for the payload.
         unsafe { room.copy_from_nonoverlapping(payload, len) };
         self.commit(signature, len)
     }

@@ -137,10 +137,10 @@ impl Link for TcpLink {
         Ok(())
     }
 
-    unsafe fn commit_from(
+    unsafe fn send(
         &mut self,
         signature: &Signature,
-        _room: *mut u8,
+
         payload: *const u8,
         len: usize,
     ) -> io::Result<()> {

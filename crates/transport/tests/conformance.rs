@@ -65,7 +65,7 @@ fn try_send(link: &mut dyn Link, sequence: u64, len: usize) -> io::Result<Option
     // SAFETY: the room and the payload both have `len` bytes.
     unsafe {
         if sequence.is_multiple_of(2) {
-            return link.commit_from(&signature, room, payload.as_ptr(), len).map(Some);
+            return link.send(&signature, payload.as_ptr(), len).map(Some);
         }
         room.copy_from(payload.as_ptr(), len);
     }

@@ -141,6 +141,30 @@ impl Links {
         }
     }
 
+    /// The open link to `peer`, for questions whose failure a later poll will meet again.
+    #[inline(always)]
+    fn healthy(&mut self, peer: Rank) -> Option<&mut (dyn Link + 'static)> {
+        let slot = &mut self.slots[peer];
+        slot.link.as_deref_mut().filter(|_| slot.closed.is_none())
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_room(&mut self, peer: Rank, len: usize) -> bool {
+        self.healthy(peer).is_some_and(|link| matches!(link.reserve(len), Ok(Some(_))))
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_flushed(&mut self, peer: Rank) -> bool {
+        self.healthy(peer).is_some_and(|link| matches!(link.flush(), Ok(true)))
+    }
+
+    /// Looks for a message up to `polls` times.
+    #[inline(always)]
+    pub(crate) fn peek_briefly(&mut self, peer: Rank, polls: usize) -> Option<Message> {
+        let link = self.healthy(peer)?;
+        (0..polls).map_while(|_| link.peek().ok()).flatten().next()
+    }
+
     #[inline]
     pub(crate) fn release(&mut self, peer: Rank) {
         if let Some(link) = &mut self.slots[peer].link {

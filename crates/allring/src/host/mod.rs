@@ -4,11 +4,12 @@ mod links;
 mod patience;
 mod planner;
 mod run;
+mod short;
 mod step;
 
 use allring_control::Cause;
 use allring_log::log;
-use allring_plan::Fault;
+use allring_plan::Cursor;
 use allring_transport::{Backoff, Interest};
 pub(crate) use links::close_untaken_links;
 use links::{Lane, Links};
@@ -48,16 +49,30 @@ impl Engine {
         self.last_algorithm
     }
 
-    /// Gives the job its sequence number. Nothing is sent until the first poll.
-    #[inline]
-    fn start(&mut self, member: &Member, mut job: Job) -> Result<Run, Fault> {
+    /// Gives the job its sequence number, and returns the index of its plan.
+    #[inline(always)]
+    fn admit(&mut self, member: &Member, job: &mut Job) -> Result<usize, Cause> {
+        member.check()?;
         self.calls += 1;
         job.signature.sequence = self.calls;
-        let run = Run::new(job, &mut self.planner, member)?;
-        let plan = self.planner.plan(run.plan);
-        self.workspace.prepare(&run, plan);
-        self.last_algorithm = Some(plan.algorithm);
-        log!(Trace, Coll, member.rank(), "{} by {}", run.job.signature, plan.algorithm);
+        let plan = self.planner.choose(member, job).map_err(|fault| member.group.revoke(fault))?;
+        let algorithm = self.planner.plan(plan).algorithm;
+        self.last_algorithm = Some(algorithm);
+        log!(Trace, Coll, member.rank(), "{} by {algorithm}", job.signature);
+        Ok(plan)
+    }
+
+    /// Nothing is sent until the first poll.
+    fn start(
+        &mut self,
+        member: &Member,
+        job: &Job,
+        plan: usize,
+        from: Cursor,
+    ) -> Result<Run, Cause> {
+        let run = Run::new(job.clone(), plan, from, &self.planner, member)
+            .map_err(|fault| member.group.revoke(fault))?;
+        self.workspace.prepare(&run, self.planner.plan(plan));
         Ok(run)
     }
 
@@ -68,11 +83,34 @@ impl Engine {
             .map_err(|fault| member.group.revoke(fault))
     }
 
-    /// A blocking call: a loop over the state machine, on the caller's thread.
-    #[inline]
-    pub(crate) fn run(&mut self, member: &Member, job: Job) -> Result<(), Cause> {
-        member.check()?;
-        let mut run = self.start(member, job).map_err(|fault| member.group.revoke(fault))?;
+    /// Makes a blocking call.
+    #[inline(always)]
+    pub(crate) fn run(&mut self, member: &Member, job: &mut Job) -> Result<(), Cause> {
+        let plan = self.admit(member, job)?;
+        let Self { planner, links, workspace, .. } = self;
+        match short::try_one_shot(
+            job,
+            planner.plan(plan),
+            planner,
+            links,
+            &mut workspace.operands,
+            member,
+        ) {
+            None => Ok(()),
+            Some(cursor) => self.drive(member, job, plan, cursor),
+        }
+    }
+
+    /// Loops over the state machine, on the caller's thread.
+    #[inline(never)]
+    fn drive(
+        &mut self,
+        member: &Member,
+        job: &Job,
+        plan: usize,
+        from: Cursor,
+    ) -> Result<(), Cause> {
+        let mut run = self.start(member, job, plan, from)?;
         let mut backoff = Backoff::new(member.crowded);
         let mut patience = Patience::default();
         let mut armed: Option<Interest> = None;

@@ -67,7 +67,7 @@ impl Planner {
     }
 
     /// Returns the index of the job's plan.
-    #[inline]
+    #[inline(always)]
     pub(super) fn choose(&mut self, member: &Member, job: &Job) -> Result<usize, Fault> {
         let ordered = self.is_ordered(job);
         let problem = Problem { collective: job.collective, root: job.root, ordered };

@@ -31,8 +31,13 @@ pub(super) struct Run {
 
 impl Run {
     #[inline]
-    pub(super) fn new(mut job: Job, planner: &mut Planner, member: &Member) -> Result<Self, Fault> {
-        let plan = planner.choose(member, &job)?;
+    pub(super) fn new(
+        mut job: Job,
+        plan: usize,
+        cursor: Cursor,
+        planner: &Planner,
+        member: &Member,
+    ) -> Result<Self, Fault> {
         let Plan { ref schedule, reads_output, .. } = *planner.plan(plan);
         if let Layout::Split { count, .. } = job.layout {
             job.layout = Layout::split(count, schedule.blocks);
@@ -63,7 +68,7 @@ impl Run {
             };
         let in_place = job.collective.reduces() && std::ptr::eq(job.input, job.output);
         let streaming = job.bytes > planner.streaming_from && !reads_output && !in_place;
-        let (cell_bytes, cursor) = (tile_len * widest, Cursor::default());
+        let cell_bytes = tile_len * widest;
         Ok(Self {
             job,
             plan,

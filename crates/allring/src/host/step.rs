@@ -21,7 +21,7 @@ pub(super) struct Workspace {
     /// For each source and sink of the current step that is a peer, the start of its message.
     arrivals: Vec<*const u8>,
     rooms: Vec<*mut u8>,
-    operands: Vec<Operand>,
+    pub operands: Vec<Operand>,
 }
 
 // SAFETY: the pointers are only used within the `try_step` that stores them.
@@ -125,10 +125,8 @@ impl Workspace {
         for (sink, &room) in step.sinks.iter().zip(&self.rooms) {
             let Place::Peer(peer) = *sink else { continue };
             if forwards(room) {
-                // SAFETY: `room` was reserved for `bytes`, which is the size of the piece at `result`.
-                links.commit(peer, |link| unsafe {
-                    link.commit_from(&signature, room, result, bytes)
-                });
+                // SAFETY: the piece at `result` has `bytes` bytes.
+                links.commit(peer, |link| unsafe { link.send(&signature, result, bytes) });
             } else if let Some(earlier) = home.replace(peer) {
                 links.commit(earlier, |link| link.commit(&signature, bytes));
             }

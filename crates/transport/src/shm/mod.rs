@@ -56,6 +56,7 @@ impl ShmLink {
 }
 
 impl Link for ShmLink {
+    #[inline]
     fn reserve(&mut self, len: usize) -> io::Result<Option<*mut u8>> {
         if len > self.limit {
             return Err(too_long(len, self.limit));
@@ -67,6 +68,7 @@ impl Link for ShmLink {
         }
     }
 
+    #[inline]
     fn commit(&mut self, signature: &Signature, len: usize) -> io::Result<()> {
         self.producer.commit(&self.outgoing, signature, len);
         self.ring_doorbell();

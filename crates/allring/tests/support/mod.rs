@@ -1,0 +1,253 @@
+//! Runs a test's ranks as real processes. Each is this test program again, told to run one test, which
+//! starts with [`in_each_rank`].
+#![allow(dead_code, reason = "each test program uses its own part")]
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use allring::{Communicator, Error, Options};
+use allring_control::Reservation;
+use allring_trial::{Case, Collective, Device, Rng, Trial};
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+
+const FOLDER: &str = "ALLRING_TEST_FOLDER";
+const LIMIT: Duration = Duration::from_secs(240);
+
+pub(crate) const TRANSPORTS: [&str; 2] = ["shm", "tcp"];
+
+/// In a rank's process, runs `body` and exits. In the test's own process, does nothing.
+pub(crate) fn in_each_rank(body: impl FnOnce(usize, usize)) {
+    if std::env::var_os(FOLDER).is_some() {
+        body(setting("RANK"), setting("WORLD_SIZE"));
+        std::process::exit(0);
+    }
+}
+
+/// As [`in_each_rank`], with the job's communicator.
+pub(crate) fn with_each_rank(body: impl FnOnce(Communicator)) {
+    in_each_rank(|_, _| body(Communicator::from_env().unwrap()));
+}
+
+/// A value that the test gave its ranks.
+pub(crate) fn setting<T: std::str::FromStr>(name: &str) -> T {
+    std::env::var(name)
+        .ok()
+        .and_then(|text| text.parse().ok())
+        .unwrap_or_else(|| panic!("no {name}"))
+}
+
+/// Polls until `check` gives a value.
+pub(crate) fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(value) = check() {
+            return value;
+        }
+        assert!(start.elapsed() < LIMIT, "timed out waiting for {what}");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// Leaves a note that the test and the other ranks can wait for.
+pub(crate) fn post(note: &str) {
+    fs::write(setting::<PathBuf>(FOLDER).join(note), "").unwrap();
+}
+
+pub(crate) fn await_note(note: &str) {
+    eventually(note, || setting::<PathBuf>(FOLDER).join(note).exists().then_some(()));
+}
+
+pub(crate) fn signal_self(signal: Signal) {
+    // SAFETY: only sends a signal. Unlike `kill`, it takes effect before it returns.
+    assert_eq!(unsafe { libc::raise(signal.as_raw()) }, 0);
+}
+
+/// Ranks wait by spinning, so jobs that overlapped on a small machine would slow each other badly.
+fn take_turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Dropping it kills its processes.
+pub(crate) struct Job {
+    size: usize,
+    variables: Vec<(Option<usize>, String, String)>,
+    pub reservation: Reservation,
+    folder: TempDir,
+    ranks: Vec<(usize, Child)>,
+    _turn: MutexGuard<'static, ()>,
+}
+
+impl Job {
+    pub(crate) fn new(size: usize) -> Self {
+        let (_turn, reservation, folder) =
+            (take_turn(), Reservation::new().unwrap(), TempDir::new().unwrap());
+        Self { size, variables: Vec::new(), reservation, folder, ranks: Vec::new(), _turn }
+    }
+
+    pub(crate) fn over(size: usize, transport: &str) -> Self {
+        Self::new(size).set("ALLRING_TRANSPORT", transport)
+    }
+
+    pub(crate) fn set(mut self, name: &str, value: impl ToString) -> Self {
+        self.variables.push((None, name.into(), value.to_string()));
+        self
+    }
+
+    pub(crate) fn set_on(mut self, rank: usize, name: &str, value: impl ToString) -> Self {
+        self.variables.push((Some(rank), name.into(), value.to_string()));
+        self
+    }
+
+    pub(crate) fn start_rank(&mut self, rank: usize) {
+        let log = File::create(self.path(&format!("rank-{rank}.log"))).unwrap();
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.args([
+            std::thread::current().name().unwrap(),
+            "--exact",
+            "--nocapture",
+            "--include-ignored",
+        ]);
+        for (name, _) in std::env::vars()
+            .filter(|(name, _)| name.starts_with("NCCL_") || name.starts_with("ALLRING_"))
+        {
+            command.env_remove(name);
+        }
+        command.envs(self.reservation.variables(rank, self.size)).env(FOLDER, self.folder.path());
+        let own =
+            self.variables.iter().filter(|variable| variable.0.is_none_or(|only| only == rank));
+        command.envs(own.map(|(_, name, value)| (name, value)));
+        command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log);
+        self.ranks.push((rank, command.spawn().unwrap()));
+    }
+
+    pub(crate) fn start(mut self) -> Self {
+        (0..self.size).for_each(|rank| self.start_rank(rank));
+        self
+    }
+
+    /// Runs every rank, which must succeed, and returns their outputs.
+    pub(crate) fn run(self) -> Vec<String> {
+        let size = self.size;
+        self.start().succeed(0..size)
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub(crate) fn output(&self, rank: usize) -> String {
+        fs::read_to_string(self.path(&format!("rank-{rank}.log"))).unwrap()
+    }
+
+    pub(crate) fn await_note(&self, note: &str) {
+        eventually(note, || self.path(note).exists().then_some(()));
+    }
+
+    pub(crate) fn post(&self, note: &str) {
+        fs::write(self.path(note), "").unwrap();
+    }
+
+    fn child(&mut self, rank: usize) -> &mut Child {
+        &mut self.ranks.iter_mut().find(|started| started.0 == rank).unwrap().1
+    }
+
+    pub(crate) fn signal(&mut self, rank: usize, signal: Signal) {
+        kill_process(Pid::from_child(self.child(rank)), signal).unwrap();
+    }
+
+    pub(crate) fn wait(&mut self, rank: usize) -> ExitStatus {
+        eventually("a rank to exit", || self.child(rank).try_wait().unwrap())
+    }
+
+    /// Waits for these ranks, which must succeed, and returns their outputs.
+    pub(crate) fn succeed(&mut self, ranks: impl IntoIterator<Item = usize>) -> Vec<String> {
+        let finish = |rank| {
+            let status = self.wait(rank);
+            assert!(status.success(), "rank {rank} ended with {status}");
+            let output = self.output(rank);
+            assert!(output.contains("running 1 test"), "rank {rank} ran nothing");
+            output
+        };
+        ranks.into_iter().map(finish).collect()
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        for (_, child) in &mut self.ranks {
+            let _ = child.kill();
+            let _ = child.wait();
+        }
+        if std::thread::panicking() {
+            eprintln!("{} ranks with {:?}", self.size, self.variables);
+            self.ranks
+                .iter()
+                .for_each(|(rank, _)| eprintln!("--- rank {rank}\n{}", self.output(*rank)));
+        }
+    }
+}
+
+/// Options whose deadline gives a test of threads its time limit.
+pub(crate) fn options() -> Options {
+    Options::new().timeout(LIMIT).interfaces("lo")
+}
+
+/// Runs `body` on a thread for each of `options`, and returns the results in rank order.
+pub(crate) fn on_threads<T: Send>(
+    options: &[Options],
+    body: impl Fn(Communicator) -> T + Sync,
+) -> Vec<T> {
+    let _turn = std::env::var_os(FOLDER).is_none().then(take_turn);
+    let ranks = Communicator::local_with(options).unwrap();
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = ranks.into_iter().map(|comm| scope.spawn(|| body(comm))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+/// Runs a case on buffers that start `shift` bytes past an aligned address, and checks it.
+#[track_caller]
+pub(crate) fn check(comm: &Communicator, device: &Device, case: Case, shift: usize) {
+    Trial::new(case, comm.rank(), device, shift).unwrap().run(comm).unwrap();
+}
+
+/// A length below `most`, likelier small than large.
+pub(crate) fn length(rng: &mut Rng, most: usize) -> usize {
+    let bits = rng.below(most.ilog2() as usize + 2);
+    rng.below((1 << bits).min(most))
+}
+
+/// Delays a rank now and then, by up to a few milliseconds.
+pub(crate) fn dawdle(rng: &mut Rng) {
+    match rng.below(2000) {
+        0 => std::thread::sleep(Duration::from_micros(rng.below(3000) as u64)),
+        1..100 => std::thread::yield_now(),
+        100..400 => (0..rng.below(200)).for_each(|_| std::hint::spin_loop()),
+        _ => {}
+    }
+}
+
+/// Call `number` of a long run: an order-sensitive sum on its own data, mostly small, sometimes of
+/// several messages.
+pub(crate) fn back_to_back_case(number: u64, ranks: usize) -> Case {
+    let mut rng = Rng::new(Rng::at(0, number));
+    let most = if rng.below(100) == 0 { 200_000 } else { 1500 };
+    let case = Case::new(Collective::AllReduce, ranks, length(&mut rng, most), rng.bits());
+    Case { in_place: rng.below(2) == 0, ..case }
+}
+
+#[track_caller]
+pub(crate) fn assert_blames(error: &Error, kind: allring::ErrorKind, peers: &[usize]) {
+    assert_eq!((error.kind(), error.peers()), (kind, peers), "{error}");
+}
+
+#[track_caller]
+pub(crate) fn assert_says(text: impl ToString, parts: &[&str]) {
+    let text = text.to_string();
+    parts.iter().for_each(|part| assert!(text.contains(part), "{part:?} is not in: {text}"));
+}
