@@ -61,6 +61,32 @@ impl Buffers<'_> {
         Self::of(data_type, input, Span { start: output.cast(), len: output_len })
     }
 
+    /// As [`host`](Self::host), for memory that the communicator's [device](crate::Options::cuda_device)
+    /// can use. `stream` is a `cudaStream_t` of that device's primary context, and null is the default
+    /// stream.
+    ///
+    /// A call with these buffers returns once it is enqueued, and may be captured in a graph. It ends when
+    /// the stream has passed it; [`synchronize`](crate::Communicator::synchronize) tells how.
+    ///
+    /// # Safety
+    /// As for `host`, and the stream must be valid during the call. A graph that holds the call must not
+    /// be launched after the buffers or the communicator have been freed.
+    #[inline]
+    pub unsafe fn cuda(
+        data_type: DataType,
+        input: *const c_void,
+        input_len: usize,
+        output: *mut c_void,
+        output_len: usize,
+        stream: *mut c_void,
+    ) -> Self {
+        // SAFETY: with a stream set, the host never touches the memory.
+        Self {
+            stream: Some(stream),
+            ..unsafe { Self::host(data_type, input, input_len, output, output_len) }
+        }
+    }
+
     #[inline]
     fn of(data_type: DataType, input: Span, output: Span) -> Self {
         Self { data_type, input, output, stream: None, borrow: PhantomData }

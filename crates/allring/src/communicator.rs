@@ -4,8 +4,11 @@ use std::fmt;
 use std::sync::Mutex;
 
 use allring_control::lock;
-use allring_plan::Keyword;
+use allring_cuda::Gpu;
+use allring_plan::{Fault, Keyword};
+use allring_transport::{Backoff, Interest};
 
+use crate::device::DeviceLane;
 use crate::error::Origin;
 use crate::host::Engine;
 use crate::job::Job;
@@ -26,12 +29,15 @@ use crate::{Algorithm, Buffers, Call, Op, Result, Transport};
 pub struct Communicator {
     // Declared first: links close before the endpoint says goodbye.
     engine: Mutex<Engine>,
+    device: Option<Mutex<DeviceLane>>,
     member: Member,
 }
 
 impl Communicator {
-    pub(crate) fn of(member: Member) -> Self {
-        Self { engine: Mutex::new(Engine::new(&member)), member }
+    pub(crate) fn of(member: Member) -> Result<Self, Fault> {
+        let lane = |ordinal| DeviceLane::new(Gpu::get(ordinal)?, &member).map(Mutex::new);
+        let device = member.settings.cuda_device.map(lane).transpose()?;
+        Ok(Self { engine: Mutex::new(Engine::new(&member)), device, member })
     }
 
     /// This rank's number, from 0.
@@ -51,10 +57,40 @@ impl Communicator {
     pub fn run(&self, call: Call<'_>) -> Result<()> {
         let (origin, rank) = (Origin::caller(call.collective.name()), self.rank());
         match &mut Job::new(&call, rank, self.size()) {
+            Ok(job @ Job { stream: Some(_), .. }) => self.enqueue(origin, job),
             Ok(job) => lock(&self.engine)
                 .run(&self.member, job)
                 .map_err(|cause| origin.revoked(rank, cause)),
             Err(fault) => Err(origin.error(rank, fault.clone())),
+        }
+    }
+
+    #[inline(never)]
+    fn enqueue(&self, origin: Origin, job: &Job) -> Result<()> {
+        let refuse = |fault| origin.error(self.rank(), fault);
+        let no_device = || {
+            refuse(Fault::invalid("CUDA buffers need a communicator with `Options::cuda_device`"))
+        };
+        let mut lane = lock(self.device.as_ref().ok_or_else(no_device)?);
+        let launch = lane.prepare(job, job.stream.unwrap_or_default()).map_err(refuse)?;
+        lane.enqueue(&self.member, job, launch).map_err(|cause| origin.revoked(self.rank(), cause))
+    }
+
+    /// Waits until the streams have passed every CUDA call made or replayed so far, and fails if one of
+    /// them did. A call that fails lets its stream go on, with 0xFF bytes, which are NaN, in whatever part
+    /// of its output it could not finish.
+    #[track_caller]
+    pub fn synchronize(&self) -> Result<()> {
+        let origin = Origin::caller("synchronize");
+        let Some(lane) = &self.device else { return Ok(()) };
+        let (mut backoff, mut failed) = (Backoff::new(self.member.crowded), None);
+        loop {
+            if let Some(outcome) = lock(lane).outcome(&self.member, &mut failed) {
+                return outcome.map_err(|cause| origin.revoked(self.rank(), cause));
+            }
+            if !backoff.pause() {
+                Interest::nap(backoff.waited());
+            }
         }
     }
 

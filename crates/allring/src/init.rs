@@ -93,7 +93,7 @@ fn join(
         size,
         ip: settings.ip,
         host_id: settings.host_id.as_deref(),
-        profile: Ok(wire::encode(&Profile::of(&settings))),
+        profile: Profile::of(&settings).map(|profile| wire::encode(&profile)),
         timeout: settings.timeout,
         cancelled: &|| {
             settings.cancel.is_cancelled() || abandoned.is_some_and(CancelToken::is_cancelled)
@@ -101,7 +101,7 @@ fn join(
     }
     .meet()?;
     let endpoint = Arc::new(Endpoint::start(meeting, settings.peer_timeout)?);
-    Ok(Communicator::of(Member::new(endpoint.world(), endpoint, settings)?))
+    Communicator::of(Member::new(endpoint.world(), endpoint, settings)?)
 }
 
 /// The ranks meet as any others do, over loopback, each on a thread that lasts until they have met.

@@ -19,6 +19,8 @@ pub(crate) struct Job {
     /// Null where this rank has none.
     pub input: *const u8,
     pub output: *mut u8,
+    /// Of the input and the output.
+    pub lens: [usize; 2],
     pub stream: Option<*mut c_void>,
     /// `Split` with one block where an algorithm may cut the data as it likes.
     pub layout: Layout,
@@ -95,6 +97,7 @@ impl Job {
             root,
             input: shape.input.start,
             output: shape.output.start,
+            lens: [shape.input.len, shape.output.len],
             stream: buffers.stream,
             layout,
             bytes: elements.saturating_mul(data_type.size()),

@@ -25,6 +25,7 @@ mod buffers;
 mod call;
 mod cancel;
 mod communicator;
+mod device;
 mod element;
 mod error;
 mod host;

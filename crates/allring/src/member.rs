@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use allring_control::{Cause, Endpoint, Group, wire};
+use allring_cuda::{Gpu, GpuInfo};
 use allring_log::log;
 use allring_plan::{ErrorKind, Fault, Rank, Site, Topology};
 use serde::{Deserialize, Serialize};
@@ -17,12 +18,15 @@ pub(crate) struct Profile {
     transport: Option<Transport>,
     algorithm: Option<Algorithm>,
     reproducible: bool,
+    gpu: Option<GpuInfo>,
 }
 
 impl Profile {
-    pub(crate) fn of(settings: &Settings) -> Self {
+    /// Opens the rank's GPU, if it has one.
+    pub(crate) fn of(settings: &Settings) -> Result<Self, Fault> {
         let Settings { transport, algorithm, reproducible, .. } = *settings;
-        Self { transport, algorithm, reproducible }
+        let gpu = settings.cuda_device.map(Gpu::get).transpose()?.map(|gpu| gpu.info);
+        Ok(Self { transport, algorithm, reproducible, gpu })
     }
 
     /// The settings that all ranks must share, by variable.
@@ -40,6 +44,7 @@ pub(crate) struct Member {
     pub group: Group,
     pub settings: Settings,
     pub topology: Topology,
+    pub gpus: Vec<Option<GpuInfo>>,
     /// Whether ranks outnumber cores on this machine.
     pub crowded: bool,
     /// Ranks on this machine.
@@ -54,9 +59,12 @@ impl Member {
         settings: Settings,
     ) -> Result<Self, Fault> {
         let (rank, size) = (group.rank(), group.size());
-        let profiles = read_profiles(&group)?;
-        let site = |rank| Site { host: group.card(rank).host, gpu: None };
-        let mut topology = Topology::new(&(0..profiles.len()).map(site).collect::<Vec<_>>());
+        let gpus: Vec<_> = read_profiles(&group)?.iter().map(|profile| profile.gpu).collect();
+        let site = |rank: Rank| Site {
+            host: group.card(rank).host,
+            gpu: gpus[rank].map(|gpu| gpu.address),
+        };
+        let mut topology = Topology::new(&(0..size).map(site).collect::<Vec<_>>());
         topology.local_transport = settings.transport.unwrap_or(Transport::Shm);
         if let (Some(Transport::Shm), [_, other, ..]) = (settings.transport, topology.hosts()) {
             let text = format!(
@@ -77,7 +85,7 @@ impl Member {
             topology.hosts().len()
         );
         let crowded = sharing_machine > cores;
-        Ok(Self { group, settings, topology, crowded, sharing_machine, _endpoint: endpoint })
+        Ok(Self { group, settings, topology, gpus, crowded, sharing_machine, _endpoint: endpoint })
     }
 
     #[inline]
@@ -98,8 +106,7 @@ impl Member {
     /// Revokes the communicator because of something that this rank did.
     #[cold]
     pub(crate) fn cancel(&self, what: &str) -> Cause {
-        let text = format!("rank {} {what}", self.rank());
-        self.group.revoke(Fault::new(ErrorKind::Cancelled, text).blaming([self.rank()]))
+        self.group.revoke(Fault::cancelled(self.rank(), what))
     }
 }
 

@@ -24,6 +24,7 @@ pub struct Options {
     interfaces: Option<String>,
     host_id: Option<String>,
     cancel: Option<CancelToken>,
+    cuda_device: Option<usize>,
 }
 
 impl Options {
@@ -86,6 +87,12 @@ impl Options {
         Self { cancel: Some(token.clone()), ..self }
     }
 
+    /// The GPU for calls on [CUDA buffers](crate::Buffers::cuda), by its number in this process. Init fails
+    /// if CUDA or that GPU is missing. Ranks may share a GPU.
+    pub fn cuda_device(self, ordinal: usize) -> Self {
+        Self { cuda_device: Some(ordinal), ..self }
+    }
+
     /// Fills in what is not set from the variables.
     pub(crate) fn resolve(&self) -> Result<Settings, Fault> {
         fn or_variable<T: Clone, E: fmt::Display>(
@@ -134,6 +141,7 @@ impl Options {
             ip: interfaces.as_ref().map(InterfaceFilter::choose).transpose()?,
             host_id: text(&self.host_id, &["ALLRING_HOSTID", "NCCL_HOSTID"])?,
             cancel: self.cancel.clone().unwrap_or_default(),
+            cuda_device: self.cuda_device,
         })
     }
 }
@@ -150,6 +158,7 @@ impl fmt::Debug for Options {
             .field("address", &self.address)
             .field("interfaces", &self.interfaces)
             .field("host_id", &self.host_id)
+            .field("cuda_device", &self.cuda_device)
             .finish_non_exhaustive()
     }
 }
@@ -168,6 +177,7 @@ pub(crate) struct Settings {
     pub ip: Option<IpAddr>,
     pub host_id: Option<String>,
     pub cancel: CancelToken,
+    pub cuda_device: Option<usize>,
 }
 
 fn parse_duration(text: &str) -> Result<Duration, &'static str> {

@@ -234,3 +234,14 @@ fn logging_set_in_code_goes_to_a_file_with_timestamps() {
     });
     Job::new(1).set("NCCL_DEBUG", "NONE").run();
 }
+
+#[test]
+fn a_rank_without_its_gpu_fails_init_everywhere_with_the_reason() {
+    in_each_rank(|rank, _| {
+        let wanted = if rank == 1 { options().cuda_device(999) } else { options() };
+        let error = Communicator::from_env_with(&wanted).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Cuda);
+        assert_says(error, &["CUDA"]);
+    });
+    Job::new(2).run();
+}

@@ -160,8 +160,19 @@ fn bench_refuses_bad_flags_by_name() {
         ("-o xor", "xor is not defined for float"),
         ("-r 2", "does not exist"),
         ("--ranks 0", "1 to 4096"),
+        ("--graph", "needs --device cuda"),
     ] {
         let (status, out, err) = allring(&[], &words(&format!("bench reduce {flags}")));
         assert!(status != 0 && out.is_empty() && err.contains(reason), "{flags}: {err}");
     }
+}
+
+#[test]
+fn asking_for_a_gpu_that_is_not_there_is_a_clear_error() {
+    let (status, out, err) =
+        allring(&[("CUDA_VISIBLE_DEVICES", "-1")], &words("bench all-reduce --device cuda"));
+    assert!(
+        status == 1 && out.is_empty() && err.lines().count() == 1 && err.contains("CUDA"),
+        "{err}"
+    );
 }

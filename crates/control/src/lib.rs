@@ -20,10 +20,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use address::{InterfaceFilter, resolve};
 pub use bootstrap::{Application, Meeting};
 pub use card::Card;
-pub use endpoint::{Endpoint, Group, Medium, Parcel, Watcher};
+pub use endpoint::{Endpoint, Group, Medium, Parcel, Watcher, shared_memory};
 pub use reservation::Reservation;
 pub use ticket::Ticket;
-pub use wire::Cause;
+pub use wire::{Cause, Topic};
 
 /// Locks a mutex whose data stays consistent even if a holder panicked.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -102,6 +102,13 @@ pub enum Fact {
     Revoked { group: GroupId, cause: Cause },
 }
 
+/// What a parcel is about. Parcels keep their order within a topic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Topic {
+    Collective,
+    PointToPoint,
+}
+
 /// Between two ranks' endpoints.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Note {
@@ -111,6 +118,7 @@ pub enum Note {
     /// For the peer's communicator. A descriptor may come with the frame.
     Parcel {
         group: GroupId,
+        topic: Topic,
         bytes: Vec<u8>,
     },
 }

@@ -71,6 +71,11 @@ impl Fault {
     }
 
     #[cold]
+    pub fn cancelled(rank: Rank, how: &str) -> Self {
+        Self::new(ErrorKind::Cancelled, format!("rank {rank} {how}")).blaming([rank])
+    }
+
+    #[cold]
     pub fn mismatch(one: (Rank, Signature), other: (Rank, Signature)) -> Self {
         let (low, high) = if one.0 <= other.0 { (one, other) } else { (other, one) };
         let text = format!(

@@ -89,6 +89,11 @@ impl Interest {
         self.silent = true;
     }
 
+    /// Sleeps briefly, for a wait that nothing can end sooner.
+    pub fn nap(waited: Duration) {
+        Self::default().sleep(waited);
+    }
+
     /// Sleeps for at most a fraction of the time already `waited`, so that even a wake-up that never
     /// comes costs only that fraction.
     pub fn sleep(self, waited: Duration) {

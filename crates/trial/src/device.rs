@@ -1,46 +1,64 @@
 //! Where a trial's buffers live.
 
+use std::cell::RefCell;
 use std::ffi::c_void;
 
 use allring::{Buffers, Communicator, DataType};
+use allring_cuda::Gpu;
+use allring_cuda::toolkit::{Buffer, Stream};
 
 use crate::Failure;
 
 pub enum Device {
     Host,
+    /// Small buffers are reused, since freeing one waits for the whole GPU.
+    Cuda {
+        stream: Stream,
+        spares: RefCell<Vec<Buffer>>,
+    },
 }
 
 /// Bytes on a device.
-pub enum Memory {
+pub(crate) enum Memory<'d> {
     Host(Vec<u8>),
+    Cuda {
+        stream: &'d Stream,
+        buffer: Option<Buffer>,
+        len: usize,
+        spares: &'d RefCell<Vec<Buffer>>,
+    },
 }
 
+const REUSED_UP_TO: usize = 4 << 20;
+
 impl Device {
-    pub fn allocate(&self, bytes: usize) -> Result<Memory, Failure> {
-        let mut memory = Vec::new();
-        memory.try_reserve_exact(bytes)?;
-        memory.resize(bytes, 0);
-        Ok(Memory::Host(memory))
+    /// A new stream on a GPU.
+    pub fn cuda(ordinal: usize) -> Result<Self, Failure> {
+        Ok(Self::Cuda { stream: Stream::new(Gpu::get(ordinal)?)?, spares: RefCell::default() })
     }
 
-    pub fn write(&self, memory: &mut Memory, bytes: &[u8]) -> Result<(), Failure> {
-        let Memory::Host(memory) = memory;
-        memory.copy_from_slice(bytes);
-        Ok(())
+    pub fn stream(&self) -> Option<&Stream> {
+        match self {
+            Self::Host => None,
+            Self::Cuda { stream, .. } => Some(stream),
+        }
     }
 
-    pub fn read(&self, memory: &mut Memory) -> Result<Vec<u8>, Failure> {
-        let Memory::Host(memory) = memory;
-        Ok(memory.clone())
+    pub(crate) fn allocate(&self, len: usize) -> Result<Memory<'_>, Failure> {
+        let Self::Cuda { stream, spares } = self else { return Ok(Memory::Host(vec![0; len])) };
+        let capacity = if len <= REUSED_UP_TO { len.next_power_of_two() } else { len };
+        let spare = spares.borrow_mut().extract_if(.., |spare| spare.capacity() == capacity).next();
+        let buffer = Some(spare.map_or_else(|| stream.allocate(capacity), Ok)?);
+        Ok(Memory::Cuda { stream, buffer, len, spares })
     }
 
     /// Waits for the calls made so far.
-    pub fn finish(&self, _comm: &Communicator) -> allring::Result<()> {
-        Ok(())
+    pub fn finish(&self, comm: &Communicator) -> allring::Result<()> {
+        self.stream().map_or(Ok(()), |_| comm.synchronize())
     }
 
     /// # Safety
-    /// As for [`Buffers::host`].
+    /// As for [`Buffers::host`] or [`Buffers::cuda`].
     #[inline]
     pub unsafe fn buffers<'a>(
         &self,
@@ -49,13 +67,51 @@ impl Device {
         output: (*mut c_void, usize),
     ) -> Buffers<'a> {
         // SAFETY: the caller's requirements are the same.
-        unsafe { Buffers::host(data_type, input.0, input.1, output.0, output.1) }
+        unsafe {
+            match self.stream() {
+                None => Buffers::host(data_type, input.0, input.1, output.0, output.1),
+                Some(stream) => {
+                    Buffers::cuda(data_type, input.0, input.1, output.0, output.1, stream.handle())
+                }
+            }
+        }
     }
 }
 
-impl Memory {
-    pub fn start(&mut self) -> *mut c_void {
-        let Self::Host(memory) = self;
-        memory.as_mut_ptr().cast()
+impl Memory<'_> {
+    pub(crate) fn start(&mut self) -> *mut c_void {
+        match self {
+            Self::Host(bytes) => bytes.as_mut_ptr().cast(),
+            Self::Cuda { buffer, .. } => {
+                buffer.as_ref().map_or(std::ptr::null_mut(), Buffer::start)
+            }
+        }
+    }
+
+    pub(crate) fn write(&mut self, bytes: &[u8]) -> Result<(), Failure> {
+        match self {
+            Self::Host(memory) => memory.copy_from_slice(bytes),
+            Self::Cuda { stream, buffer, .. } => {
+                stream.write(buffer.as_ref().ok_or("no buffer")?, bytes)?
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn read(&self) -> Result<Vec<u8>, Failure> {
+        Ok(match self {
+            Self::Host(bytes) => bytes.clone(),
+            Self::Cuda { stream, buffer, len, .. } => {
+                stream.read(buffer.as_ref().ok_or("no buffer")?, *len)?
+            }
+        })
+    }
+}
+
+impl Drop for Memory<'_> {
+    fn drop(&mut self) {
+        if let Self::Cuda { buffer, len: ..=REUSED_UP_TO, spares, .. } = self {
+            spares.borrow_mut().extend(buffer.take());
+        }
     }
 }

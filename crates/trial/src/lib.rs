@@ -7,7 +7,7 @@ mod trial;
 pub use allring_oracle::{Data, Reduction, Rng};
 pub use allring_plan::{Collective, Keyword, Operator};
 pub use case::Case;
-pub use device::{Device, Memory};
+pub use device::Device;
 pub use trial::Trial;
 
 /// Any error, with its message.

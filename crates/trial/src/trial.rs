@@ -5,15 +5,16 @@ use std::ptr;
 
 use allring::{Call, Communicator, Op, Scalar};
 
-use crate::{Case, Collective, Device, Failure, Memory, Operator};
+use crate::device::Memory;
+use crate::{Case, Collective, Device, Failure, Operator};
 
 /// Every buffer has this many known bytes on each side, which a call must leave alone.
 const GUARD: usize = 256;
 const FILLER: u8 = 0xa5;
 
 /// A buffer, with its guards, as it is before the call and as it must be after.
-struct Region {
-    memory: Memory,
+struct Region<'d> {
+    memory: Memory<'d>,
     before: Vec<u8>,
     /// `None` if it must not change.
     after: Option<Vec<u8>>,
@@ -22,7 +23,7 @@ struct Region {
 pub struct Trial<'d> {
     case: Case,
     device: &'d Device,
-    regions: Vec<Region>,
+    regions: Vec<Region<'d>>,
     input: (*mut c_void, usize),
     output: (*mut c_void, usize),
     counts: [Vec<usize>; 2],
@@ -102,9 +103,7 @@ impl<'d> Trial<'d> {
 
     /// Puts the buffers back as they were before any call.
     pub fn reset(&mut self) -> Result<(), Failure> {
-        self.regions
-            .iter_mut()
-            .try_for_each(|region| self.device.write(&mut region.memory, &region.before))
+        self.regions.iter_mut().try_for_each(|region| region.memory.write(&region.before))
     }
 
     /// On a GPU, let the call finish before dropping the trial.
@@ -134,7 +133,7 @@ impl<'d> Trial<'d> {
         let element = self.case.reduction.data_type.size();
         let mut wrong = 0;
         for region in &mut self.regions {
-            let actual = self.device.read(&mut region.memory)?;
+            let actual = region.memory.read()?;
             let expected = region.after.as_ref().unwrap_or(&region.before);
             if actual != *expected {
                 wrong += actual
@@ -145,6 +144,13 @@ impl<'d> Trial<'d> {
             }
         }
         Ok(wrong)
+    }
+
+    /// Whether the output is all 0xFF, as after a failed CUDA call.
+    pub fn is_poisoned(&self) -> Result<bool, Failure> {
+        let bytes = self.regions.last().ok_or("no buffers")?.memory.read()?;
+        let len = self.output.1 * self.case.reduction.data_type.size();
+        Ok(bytes[..bytes.len() - GUARD].ends_with(&vec![0xff; len]))
     }
 
     /// Makes the call once, and fails unless the result is right to the bit.

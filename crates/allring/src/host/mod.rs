@@ -13,7 +13,7 @@ use allring_plan::Cursor;
 use allring_transport::{Backoff, Interest};
 pub(crate) use links::close_untaken_links;
 use links::{Lane, Links};
-use patience::Patience;
+pub(crate) use patience::Patience;
 use planner::Planner;
 use run::Run;
 use step::Workspace;

@@ -53,6 +53,9 @@ pub(crate) struct Arguments {
     /// Where the buffers are
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     pub(super) device: DeviceKind,
+    /// With --device cuda, time replays of a CUDA graph that holds each batch
+    #[arg(long)]
+    pub(super) graph: bool,
     /// Print one JSON document instead of a table
     #[arg(long)]
     pub(super) json: bool,
@@ -63,6 +66,7 @@ pub(crate) struct Arguments {
 pub(super) enum DeviceKind {
     #[default]
     Cpu,
+    Cuda,
 }
 
 /// One value, or all of them.

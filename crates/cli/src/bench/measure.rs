@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant, SystemTime};
 
 use allring::{Algorithm, Communicator, DataType, Op};
+use allring_cuda::toolkit::Stream;
 use allring_log::variable;
 use allring_trial::{
     Case, Collective, Data, Device, Failure, Keyword, Operator, Reduction, Rng, Trial,
@@ -91,7 +92,7 @@ impl<'a> Bench<'a> {
             None => self.median_time(&mut trial)?,
         };
         self.comm.run(trial.call())?;
-        let algorithm = self.comm.last_algorithm();
+        let algorithm = self.comm.last_algorithm().filter(|_| self.device.stream().is_none());
         self.device.finish(self.comm)?;
 
         // Checked on other data than was timed, so that a stale result cannot pass.
@@ -122,11 +123,23 @@ impl<'a> Bench<'a> {
 
     /// The seconds that the slowest rank takes for `calls` calls, back to back.
     fn batch(&self, trial: &mut Trial<'_>, calls: u32) -> Result<f64, Failure> {
+        let mut enqueue =
+            || (0..calls).try_for_each(|_| self.comm.run(trial.call())).map_err(Failure::from);
+        let stream = self.device.stream();
+        let graph = stream
+            .filter(|_| self.arguments.graph)
+            .map(|stream| stream.capture(&mut enqueue))
+            .transpose()?;
+        stream.map(Stream::synchronize).transpose()?;
         self.comm.barrier()?;
         let start = Instant::now();
-        for _ in 0..calls {
-            self.comm.run(trial.call())?;
+        match stream.zip(graph.as_ref()) {
+            // SAFETY: the trial and the communicator outlive the wait below.
+            Some((stream, graph)) => unsafe { stream.replay(graph) }?,
+            None => enqueue()?,
         }
+        // The driver notices the end sooner than polling does.
+        stream.map(Stream::synchronize).transpose()?;
         self.device.finish(self.comm)?;
         let mut seconds = [start.elapsed().as_secs_f64()];
         self.comm.all_reduce(&mut seconds, Op::Max)?;

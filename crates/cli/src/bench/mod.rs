@@ -50,6 +50,8 @@ fn check(arguments: &Arguments, size: usize, launched: bool) -> Result<(), Failu
         )
     } else if arguments.root >= size {
         format!("the root (-r {}) does not exist: there are {size} ranks", arguments.root)
+    } else if arguments.graph && arguments.device != DeviceKind::Cuda {
+        "--graph needs --device cuda".into()
     } else if needed > memory {
         format!(
             "checking {largest} bytes takes about {} GiB, and there are {} GiB",
@@ -62,11 +64,17 @@ fn check(arguments: &Arguments, size: usize, launched: bool) -> Result<(), Failu
     Err(problem.into())
 }
 
-/// `index` is the rank's number on its host.
-fn options(device: DeviceKind, _index: usize) -> Result<Options, Failure> {
-    match device {
-        DeviceKind::Cpu => Ok(Options::new()),
-    }
+/// The GPU of the rank that is number `index` on its host. Ranks are dealt out over all of them.
+fn gpu(device: DeviceKind, index: usize) -> Result<Option<usize>, Failure> {
+    Ok(if device == DeviceKind::Cuda {
+        Some(index % allring_cuda::device_count()?.max(1))
+    } else {
+        None
+    })
+}
+
+fn options(device: DeviceKind, index: usize) -> Result<Options, Failure> {
+    Ok(gpu(device, index)?.into_iter().fold(Options::new(), Options::cuda_device))
 }
 
 fn run_threads(arguments: &Arguments, size: usize) -> Result<bool, Failure> {
@@ -90,8 +98,8 @@ fn run_threads(arguments: &Arguments, size: usize) -> Result<bool, Failure> {
 }
 
 /// Returns whether every result on every rank was right.
-fn run_rank(comm: &Communicator, arguments: &Arguments, _index: usize) -> Result<bool, Failure> {
-    let device = Device::Host;
+fn run_rank(comm: &Communicator, arguments: &Arguments, index: usize) -> Result<bool, Failure> {
+    let device = gpu(arguments.device, index)?.map_or(Ok(Device::Host), Device::cuda)?;
     let mut bench = Bench::new(comm, &device, arguments)?;
     let mut report = Report::begin(comm, arguments)?;
     for (data_type, operator) in arguments.reductions()? {

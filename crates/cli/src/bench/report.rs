@@ -41,6 +41,7 @@ pub(super) struct Report {
     ranks: usize,
     threads: bool,
     device: DeviceKind,
+    graph: bool,
     /// What rank 0 uses for host memory.
     transports: Vec<&'static str>,
     results: Vec<Row>,
@@ -68,6 +69,7 @@ impl Report {
             ranks: comm.size(),
             threads: arguments.threads,
             device: arguments.device,
+            graph: arguments.graph,
             transports,
             results: Vec::new(),
             format: match (comm.rank(), arguments.json) {
@@ -86,6 +88,9 @@ impl Report {
         let Self { allring, collective, ranks, .. } = self;
         let kind = if self.threads { "threads" } else { "processes" };
         let path = match self.device {
+            DeviceKind::Cuda => {
+                format!("CUDA memory{}", if self.graph { ", graph replay" } else { "" })
+            }
             DeviceKind::Cpu if self.transports.is_empty() => "host memory".into(),
             DeviceKind::Cpu => format!("host memory via {}", self.transports.join(" and ")),
         };
@@ -195,6 +200,7 @@ mod tests {
                 collective,
                 ranks: 2,
                 threads: false,
+                graph: false,
                 device,
                 transports,
                 results,

@@ -7,7 +7,7 @@ use allring_log::log;
 use allring_plan::{ErrorKind, Fault, Rank};
 
 use super::{Command, LinkKey, LinkState, Medium, Parcel, Shared, Watcher};
-use crate::wire::{Cause, Departure, Fact, GroupId, Note};
+use crate::wire::{Cause, Departure, Fact, GroupId, Note, Topic};
 use crate::{Card, lock};
 
 /// The part of a group that the service thread updates.
@@ -138,13 +138,19 @@ impl Group {
         }
     }
 
-    pub fn send_parcel(&self, peer: Rank, parcel: Parcel) {
-        let note = Note::Parcel { group: self.id, bytes: parcel.bytes };
+    pub fn send_parcel(&self, peer: Rank, topic: Topic, parcel: Parcel) {
+        let note = Note::Parcel { group: self.id, topic, bytes: parcel.bytes };
         self.shared.command(Command::Send(self.health.members[peer], note, parcel.descriptor));
     }
 
-    pub fn take_parcel(&self, peer: Rank) -> Option<Parcel> {
-        lock(&self.shared.desk).parcels.get_mut(&(self.id, self.health.members[peer]))?.pop_front()
+    /// The oldest parcel from `peer`. It is an error to wait for one from a peer that has gone.
+    pub fn take_parcel(&self, peer: Rank, topic: Topic) -> Result<Option<Parcel>, Fault> {
+        let (mut desk, from) = (lock(&self.shared.desk), self.health.members[peer]);
+        match desk.parcels.get_mut(&(self.id, from, topic)).and_then(|parcels| parcels.pop_front())
+        {
+            None if desk.gone.contains_key(&from) => Err(self.missing(peer)),
+            parcel => Ok(parcel),
+        }
     }
 
     pub fn watch(&self, watcher: Weak<dyn Watcher>) {

@@ -19,7 +19,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use service::Service;
 
 use crate::switchboard::Switchboard;
-use crate::wire::{Cause, Departure, Fact, GroupId, Note};
+use crate::wire::{Cause, Departure, Fact, GroupId, Note, Topic};
 use crate::{Card, Meeting, lock};
 
 /// What a link is made of.
@@ -43,7 +43,8 @@ pub trait Watcher: Send + Sync {
     fn look(&self);
 }
 
-pub(crate) fn shared_memory() -> io::Result<OwnedFd> {
+/// An empty memfd.
+pub fn shared_memory() -> io::Result<OwnedFd> {
     Ok(memfd_create("allring", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?)
 }
 
@@ -82,7 +83,7 @@ struct Desk {
     early_causes: HashMap<GroupId, Cause>,
     gone: HashMap<Rank, Departure>,
     links: HashMap<LinkKey, LinkState>,
-    parcels: HashMap<(GroupId, Rank), VecDeque<Parcel>>,
+    parcels: HashMap<(GroupId, Rank, Topic), VecDeque<Parcel>>,
 }
 
 struct Shared {

@@ -323,11 +323,11 @@ impl Service {
         *heard = true;
         let peer = *peer;
         match decode(&frame.bytes) {
-            Ok(Note::Parcel { group, bytes }) => {
+            Ok(Note::Parcel { group, topic, bytes }) => {
                 let mut desk = lock(&self.shared.desk);
                 if !desk.closed.contains(&group) {
                     let parcel = Parcel { bytes, descriptor: frame.descriptor };
-                    desk.parcels.entry((group, peer)).or_default().push_back(parcel);
+                    desk.parcels.entry((group, peer, topic)).or_default().push_back(parcel);
                 }
             }
             Ok(note) => self.membership.receive(peer, &note),

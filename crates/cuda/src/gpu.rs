@@ -1,0 +1,239 @@
+//! A GPU's primary context, with the kernels loaded. There is one for each GPU, kept for the life of
+//! the process, because loading a module while a kernel waits can deadlock.
+
+use std::ffi::{CStr, c_void};
+use std::marker::PhantomData;
+use std::ptr;
+use std::sync::Mutex;
+
+use allring_control::lock;
+use allring_plan::Fault;
+use serde::{Deserialize, Serialize};
+use sys::CUdevice_attribute as Attribute;
+
+use crate::abi::{Call, THREADS};
+use crate::driver::{self, RelaxedCapture, cu, fault, sys};
+use crate::kernels;
+use crate::toolkit::Stream;
+
+/// What the other ranks need to know about a rank's GPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GpuInfo {
+    pub uuid: u128,
+    /// Its PCI domain, bus and device.
+    pub address: u64,
+    /// Its number in the rank's process.
+    pub ordinal: usize,
+    pub multiprocessors: usize,
+    /// Whether MPS lets it run several processes' kernels at once.
+    pub mps: bool,
+    /// Whether the process runs one kernel at a time.
+    pub launch_blocking: bool,
+    /// Whether its memory can be shared by descriptor.
+    pub shareable: bool,
+}
+
+pub struct Gpu {
+    pub info: GpuInfo,
+    pub name: String,
+    pub(crate) device: sys::CUdevice,
+    context: sys::CUcontext,
+    pub(crate) collective: Kernel<Call>,
+}
+
+// SAFETY: the driver's handles work from any thread.
+unsafe impl Send for Gpu {}
+// SAFETY: as above.
+unsafe impl Sync for Gpu {}
+
+pub fn device_count() -> Result<usize, Fault> {
+    driver::load()?;
+    let mut count = 0;
+    // SAFETY: writes one integer.
+    unsafe { cu!(cuDeviceGetCount(&mut count)) }.map(|()| count as usize)
+}
+
+impl Gpu {
+    pub fn get(ordinal: usize) -> Result<&'static Self, Fault> {
+        static OPEN: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
+        let mut open = lock(&OPEN);
+        if let Some(gpu) = open.iter().find(|gpu| gpu.info.ordinal == ordinal) {
+            return Ok(gpu);
+        }
+        let count = device_count()?;
+        if ordinal >= count {
+            return Err(fault(format!(
+                "there is no CUDA device {ordinal}: this process sees {count}"
+            )));
+        }
+        let gpu: &Self = Box::leak(Box::new(Self::open(ordinal)?));
+        open.push(gpu);
+        gpu.warm_up()?;
+        Ok(gpu)
+    }
+
+    fn open(ordinal: usize) -> Result<Self, Fault> {
+        let _relaxed = RelaxedCapture::enter().ok();
+        let (mut device, mut context, mut uuid, mut name) =
+            (0, ptr::null_mut(), sys::CUuuid { bytes: [0; 16] }, [0u8; 128]);
+        // SAFETY: each call writes the value that it is given room for.
+        unsafe {
+            cu!(cuDeviceGet(&mut device, ordinal as i32))?;
+            cu!(cuDeviceGetUuid_v2(&mut uuid, device))?;
+            cu!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device))?;
+            cu!(cuDevicePrimaryCtxRetain(&mut context, device))?;
+        }
+        let name =
+            CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
+        let attribute = |attribute| read_attribute(device, attribute as u32);
+        let architecture = 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+            + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+        if architecture < kernels::OLDEST_ARCHITECTURE {
+            return Err(fault(format!(
+                "the {name} is sm_{architecture}, and sm_70 is the oldest that works"
+            )));
+        }
+        /// `CU_DEVICE_ATTRIBUTE_MPS_ENABLED`, which drivers before 12.3 do not know.
+        const MPS_ENABLED: u32 = 133;
+        let address = [
+            Attribute::CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID,
+            Attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID,
+            Attribute::CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID,
+        ];
+        let info = GpuInfo {
+            uuid: u128::from_le_bytes(uuid.bytes.map(|byte| byte as u8)),
+            address: address
+                .into_iter()
+                .fold(0, |high, part| high << 16 | u64::from(attribute(part))),
+            ordinal,
+            multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
+                as usize,
+            mps: read_attribute(device, MPS_ENABLED) != 0,
+            launch_blocking: std::env::var("CUDA_LAUNCH_BLOCKING")
+                .is_ok_and(|value| value.trim() == "1"),
+            shareable: attribute(
+                Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
+            ) != 0,
+        };
+
+        let image = kernels::image(architecture, driver::load()? / 1000)?;
+        let _current = Current::enter(context)?;
+        let mut module = ptr::null_mut();
+        // SAFETY: the image is NVRTC's output, whole.
+        unsafe { cu!(cuModuleLoadData(&mut module, image.as_ptr().cast())) }?;
+        Ok(Self { info, name, device, context, collective: Kernel::find(module, c"collective")? })
+    }
+
+    /// Runs each kernel with nothing to do, so that the driver has nothing left to load later.
+    fn warm_up(&'static self) -> Result<(), Fault> {
+        let (_current, _relaxed) = (self.enter()?, RelaxedCapture::enter()?);
+        let stream = Stream::new(self)?;
+        // SAFETY: with no ranks a kernel returns at once.
+        unsafe { self.collective.launch(&Call::default(), 1, 0, stream.raw) }?;
+        stream.synchronize()
+    }
+
+    /// Makes the context current on this thread, until the result is dropped.
+    #[inline]
+    pub(crate) fn enter(&self) -> Result<Current, Fault> {
+        Current::enter(self.context)
+    }
+
+    /// Lets our kernels use the plain allocations of `other`, and says whether that worked.
+    pub(crate) fn enable_access_to(&self, other: &Self) -> bool {
+        use sys::CUresult::{CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED, CUDA_SUCCESS};
+        // SAFETY: both contexts live for ever.
+        let enable = |_| unsafe { sys::cuCtxEnablePeerAccess(other.context, 0) };
+        ptr::eq(self, other)
+            || matches!(
+                self.enter().map(enable),
+                Ok(CUDA_SUCCESS | CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED)
+            )
+    }
+}
+
+/// Zero for an attribute that the driver does not know. It is a number because the bindings' enum
+/// stops at the oldest driver's.
+fn read_attribute(device: sys::CUdevice, attribute: u32) -> u32 {
+    type Get = unsafe extern "C" fn(*mut u32, u32, sys::CUdevice) -> u32;
+    let mut value = 0;
+    // SAFETY: this is the function's C type, and it writes one integer.
+    let _ = unsafe {
+        sys::culib()
+            .get::<Get>("cuDeviceGetAttribute")
+            .map(|get| get(&mut value, attribute, device))
+    };
+    value
+}
+
+pub(crate) struct Current {
+    pushed: bool,
+    _one_thread: PhantomData<*const ()>,
+}
+
+impl Current {
+    #[inline]
+    fn enter(context: sys::CUcontext) -> Result<Self, Fault> {
+        let mut current = ptr::null_mut();
+        // SAFETY: the context lives for ever.
+        unsafe {
+            cu!(cuCtxGetCurrent(&mut current))?;
+            if current != context {
+                cu!(cuCtxPushCurrent_v2(context))?;
+            }
+        }
+        Ok(Self { pushed: current != context, _one_thread: PhantomData })
+    }
+}
+
+impl Drop for Current {
+    #[inline]
+    fn drop(&mut self) {
+        if self.pushed {
+            // SAFETY: pops what `enter` pushed.
+            let _ = unsafe { sys::cuCtxPopCurrent_v2(&mut ptr::null_mut()) };
+        }
+    }
+}
+
+/// A kernel whose one parameter is a `P`.
+pub(crate) struct Kernel<P>(sys::CUfunction, PhantomData<P>);
+
+impl<P> Kernel<P> {
+    fn find(module: sys::CUmodule, name: &CStr) -> Result<Self, Fault> {
+        let mut function = ptr::null_mut();
+        // SAFETY: the module is loaded, and is never unloaded.
+        unsafe { cu!(cuModuleGetFunction(&mut function, module, name.as_ptr())) }
+            .map(|()| Self(function, PhantomData))
+    }
+
+    /// # Safety
+    /// The context must be current, and the stream and all that `parameter` points to must be valid
+    /// until the kernel has run.
+    #[inline]
+    pub(crate) unsafe fn launch(
+        &self,
+        parameter: &P,
+        blocks: u32,
+        shared_bytes: u32,
+        stream: sys::CUstream,
+    ) -> Result<(), Fault> {
+        let mut parameters = [ptr::from_ref(parameter).cast_mut().cast::<c_void>()];
+        // SAFETY: the driver copies the parameter, and the caller vouches for the rest.
+        unsafe {
+            cu!(cuLaunchKernel(
+                self.0,
+                blocks,
+                1,
+                1,
+                THREADS,
+                1,
+                1,
+                shared_bytes,
+                stream,
+                parameters.as_mut_ptr(),
+                ptr::null_mut()
+            ))
+        }
+    }
+}

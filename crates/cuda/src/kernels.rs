@@ -1,0 +1,84 @@
+//! The kernels' source, and its compiled form for one GPU.
+
+use std::time::Instant;
+
+use allring_log::log;
+use allring_plan::Fault;
+
+use crate::abi::{Call, Status};
+use crate::cache::Cache;
+use crate::nvrtc::Nvrtc;
+
+macro_rules! files {
+    ($($name:literal),*) => { [$(($name, include_str!(concat!("../kernels/", $name)))),*] };
+}
+
+const FILES: &[(&str, &str)] = &files!(
+    "abi.cuh",
+    "block.cuh",
+    "collective.cu",
+    "memory.cuh",
+    "numbers.cuh",
+    "reduce.cuh",
+    "waiting.cuh"
+);
+
+const PROGRAM: &str = "#include \"collective.cu\"\n";
+
+/// The oldest architecture with the memory model that the kernels rely on.
+pub(crate) const OLDEST_ARCHITECTURE: u32 = 70;
+
+/// For a GPU that is newer than NVRTC, the driver finishes code made for this architecture.
+const PORTABLE_ARCHITECTURE: u32 = 80;
+
+fn options(target: &str) -> Vec<String> {
+    vec![
+        format!("--gpu-architecture={target}"),
+        "--std=c++17".into(),
+        "--fmad=false".into(),
+        "--device-as-default-execution-space".into(),
+        "--generate-line-info".into(),
+        format!("-DSTATUS_BYTES={}", size_of::<Status>()),
+        format!("-DCALL_BYTES={}", size_of::<Call>()),
+    ]
+}
+
+/// Whether there is an NVRTC of release `newest` or older.
+pub fn find_compiler(newest: i32) -> Result<(), Fault> {
+    Nvrtc::find(newest).map(drop)
+}
+
+/// Compiles the kernels for `sm_<architecture>`, with NVRTC of release `newest` or older.
+pub fn compile(architecture: u32, newest: i32) -> Result<Vec<u8>, Fault> {
+    let nvrtc = Nvrtc::find(newest)?;
+    nvrtc.compile(PROGRAM, FILES, &options(&format!("sm_{architecture}")), "CUBIN").or_else(
+        |fault| match fault.text.contains("NVRTC_ERROR_INVALID_OPTION")
+            && architecture > PORTABLE_ARCHITECTURE
+        {
+            true => nvrtc.compile(
+                PROGRAM,
+                FILES,
+                &options(&format!("compute_{PORTABLE_ARCHITECTURE}")),
+                "PTX",
+            ),
+            false => Err(fault),
+        },
+    )
+}
+
+/// As [`compile`], through the user's cache.
+pub(crate) fn image(architecture: u32, newest: i32) -> Result<Vec<u8>, Fault> {
+    let options = options(&format!("sm_{architecture} for CUDA {newest}"));
+    let cache =
+        Cache::for_user(FILES.iter().map(|file| file.1).chain(options.iter().map(String::as_str)));
+    if let Some(image) = cache.as_ref().and_then(Cache::read) {
+        return Ok(image);
+    }
+    let start = Instant::now();
+    let image = compile(architecture, newest)?;
+    log!(Info, Init, None, "compiled the kernels for sm_{architecture} in {:.1?}", start.elapsed());
+    if let Some(Err(error)) = cache.map(|cache| cache.write(&image)) {
+        log!(Info, Init, None, "cannot cache the kernels: {error}");
+    }
+    Ok(image)
+}

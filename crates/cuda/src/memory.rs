@@ -1,0 +1,78 @@
+//! Pinned host memory, and what the driver knows about a caller's pointer.
+
+use std::ffi::c_void;
+use std::ops::Deref;
+use std::ptr;
+
+use allring_plan::Fault;
+
+use crate::Gpu;
+use crate::driver::{RelaxedCapture, cu, sys};
+
+/// A `T` in host memory that kernels use at the same address, with room after it.
+pub(crate) struct Pinned<T> {
+    gpu: &'static Gpu,
+    start: *mut T,
+}
+
+// SAFETY: it hands out only `&T`, and the driver's memory belongs to no thread.
+unsafe impl<T: Sync> Send for Pinned<T> {}
+// SAFETY: as above.
+unsafe impl<T: Sync> Sync for Pinned<T> {}
+
+impl<T> Pinned<T> {
+    /// # Safety
+    /// All zeros must be a valid `T`. The context must be current.
+    pub(crate) unsafe fn zeroed(gpu: &'static Gpu, room: usize) -> Result<Self, Fault> {
+        let (mut start, bytes) = (ptr::null_mut::<c_void>(), size_of::<T>() + room);
+        // SAFETY: the driver gives `bytes` bytes, aligned to a page.
+        unsafe {
+            cu!(cuMemHostAlloc(
+                &mut start,
+                bytes,
+                sys::CU_MEMHOSTALLOC_DEVICEMAP | sys::CU_MEMHOSTALLOC_PORTABLE
+            ))?;
+            start.write_bytes(0, bytes);
+        }
+        Ok(Self { gpu, start: start.cast() })
+    }
+
+    pub(crate) fn address(&self) -> u64 {
+        self.start as u64
+    }
+}
+
+impl<T> Deref for Pinned<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        // SAFETY: it is allocated and valid until the drop.
+        unsafe { &*self.start }
+    }
+}
+
+impl<T> Drop for Pinned<T> {
+    fn drop(&mut self) {
+        let _guards = (self.gpu.enter(), RelaxedCapture::enter());
+        // SAFETY: the memory is ours, and its owner has waited for the kernels that use it.
+        let _ = unsafe { sys::cuMemFreeHost(self.start.cast()) };
+    }
+}
+
+/// Fails unless the GPU can use `pointer`. Returns whether it is a plain allocation, the only kind that
+/// peer access between contexts covers.
+pub(crate) fn inspect(name: &str, pointer: u64) -> Result<bool, Fault> {
+    use sys::CUpointer_attribute::{
+        CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE, CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+    };
+    let mut asked =
+        [CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE];
+    let (mut kind, mut plain) = (0u64, 0u64);
+    let mut answers = [(&raw mut kind).cast::<c_void>(), (&raw mut plain).cast()];
+    // SAFETY: each answer has room for any attribute, and the pointer is only looked up.
+    unsafe { cu!(cuPointerGetAttributes(2, asked.as_mut_ptr(), answers.as_mut_ptr(), pointer)) }?;
+    if kind == 0 {
+        return Err(Fault::invalid(format!("the {name} ({pointer:#x}) is not CUDA memory")));
+    }
+    Ok(plain != 0)
+}

@@ -1,0 +1,171 @@
+//! Keeps a communicator's calls in issue order, across streams and between graphs and eager calls.
+//!
+//! An event follows the latest call. An eager call waits for it if its stream might not. A graph waits
+//! for it before its first call and records it after its last, as nodes that run at each replay.
+
+use std::ptr;
+
+use allring_plan::Fault;
+
+use crate::Gpu;
+use crate::driver::{RelaxedCapture, check, cu, sys};
+
+/// How many captures may be open at once and still order their calls among themselves.
+const CAPTURES_REMEMBERED: usize = 16;
+
+/// A graph that is being captured.
+struct Capture {
+    id: u64,
+    /// The nodes that end its latest call.
+    tail: Vec<sys::CUgraphNode>,
+    /// The node that records the event. It hangs off the tail, so that it delays no call.
+    record: sys::CUgraphNode,
+}
+
+/// Its functions need the context to be current, and streams to be valid.
+pub(crate) struct Order {
+    gpu: &'static Gpu,
+    event: sys::CUevent,
+    /// The stream that recorded the event last. Unknown once a graph can record it at any time.
+    last_stream: Option<u64>,
+    captures: Vec<Capture>,
+}
+
+// SAFETY: the driver's handles work from any thread.
+unsafe impl Send for Order {}
+
+/// What a stream that is being captured has recorded so far.
+struct Capturing {
+    id: u64,
+    graph: sys::CUgraph,
+    tail: Vec<sys::CUgraphNode>,
+}
+
+unsafe fn capturing(stream: sys::CUstream) -> Result<Option<Capturing>, Fault> {
+    let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    let (mut id, mut graph, mut nodes, mut count) = (0, ptr::null_mut(), ptr::null(), 0);
+    // SAFETY: each output has room, and the nodes are copied before the next call on the stream.
+    unsafe {
+        cu!(cuStreamGetCaptureInfo_v2(
+            stream,
+            &mut status,
+            &mut id,
+            &mut graph,
+            &mut nodes,
+            &mut count
+        ))?;
+        let active = status == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE;
+        Ok(active.then(|| Capturing {
+            id,
+            graph,
+            tail: (0..count).map(|index| *nodes.add(index)).collect(),
+        }))
+    }
+}
+
+/// # Safety
+/// The stream must be valid.
+pub(crate) unsafe fn is_capturing(stream: sys::CUstream) -> Result<bool, Fault> {
+    // SAFETY: the caller vouches for the stream.
+    Ok(unsafe { capturing(stream) }?.is_some())
+}
+
+impl Order {
+    pub(crate) fn new(gpu: &'static Gpu) -> Result<Self, Fault> {
+        let mut event = ptr::null_mut();
+        // SAFETY: writes one handle.
+        unsafe {
+            cu!(cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))
+        }?;
+        Ok(Self { gpu, event, last_stream: None, captures: Vec::new() })
+    }
+
+    /// Makes `stream` wait for the call before the one that is about to be put on it.
+    pub(crate) unsafe fn before_call(
+        &mut self,
+        stream: sys::CUstream,
+        captured: bool,
+    ) -> Result<(), Fault> {
+        // SAFETY: the caller vouches for the stream, and a capture's nodes live while it is open.
+        unsafe {
+            let Some(now) = captured.then(|| capturing(stream)).transpose()?.flatten() else {
+                let mut id = 0;
+                cu!(cuStreamGetId(stream, &mut id))?;
+                let same = self.last_stream.replace(id) == Some(id) && self.captures.is_empty();
+                return if same { Ok(()) } else { cu!(cuStreamWaitEvent(stream, self.event, 0)) };
+            };
+            match self.captures.iter_mut().find(|capture| capture.id == now.id) {
+                None => cu!(cuStreamWaitEvent(
+                    stream,
+                    self.event,
+                    sys::CUevent_wait_flags::CU_EVENT_WAIT_EXTERNAL as u32
+                )),
+                Some(Capture { tail, .. }) if *tail == now.tail => Ok(()),
+                Some(Capture { tail, .. }) => {
+                    let add = sys::CUstreamUpdateCaptureDependencies_flags::CU_STREAM_ADD_CAPTURE_DEPENDENCIES;
+                    cu!(cuStreamUpdateCaptureDependencies(
+                        stream,
+                        tail.as_mut_ptr(),
+                        tail.len(),
+                        add as u32
+                    ))
+                }
+            }
+        }
+    }
+
+    /// Makes the event follow the call that was just put on `stream`.
+    pub(crate) unsafe fn after_call(
+        &mut self,
+        stream: sys::CUstream,
+        captured: bool,
+    ) -> Result<(), Fault> {
+        // SAFETY: as above.
+        unsafe {
+            let Some(Capturing { id, graph, tail }) =
+                captured.then(|| capturing(stream)).transpose()?.flatten()
+            else {
+                return cu!(cuEventRecord(self.event, stream));
+            };
+            if let Some(capture) = self.captures.iter_mut().find(|capture| capture.id == id) {
+                capture.tail.iter().try_for_each(|old| {
+                    cu!(cuGraphRemoveDependencies(graph, old, &capture.record, 1))
+                })?;
+                tail.iter().try_for_each(|new| {
+                    cu!(cuGraphAddDependencies(graph, new, &capture.record, 1))
+                })?;
+                capture.tail = tail;
+                return Ok(());
+            }
+            let mut record = ptr::null_mut();
+            cu!(cuGraphAddEventRecordNode(
+                &mut record,
+                graph,
+                tail.as_ptr(),
+                tail.len(),
+                self.event
+            ))?;
+            self.captures.truncate(CAPTURES_REMEMBERED - 1);
+            self.captures.insert(0, Capture { id, tail, record });
+        }
+        Ok(())
+    }
+
+    /// Whether every call that was enqueued, or replayed, has run.
+    pub(crate) fn is_idle(&self) -> Result<bool, Fault> {
+        let _relaxed = RelaxedCapture::enter()?;
+        // SAFETY: the event is ours.
+        match unsafe { sys::cuEventQuery(self.event) } {
+            sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            result => check("cuEventQuery", result).map(|()| true),
+        }
+    }
+}
+
+impl Drop for Order {
+    fn drop(&mut self) {
+        let _current = self.gpu.enter();
+        // SAFETY: the event is ours.
+        let _ = unsafe { sys::cuEventDestroy_v2(self.event) };
+    }
+}

@@ -1,0 +1,155 @@
+//! Streams, memory and graphs: what a caller brings, for the tests and the benchmark.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use allring_plan::Fault;
+
+use crate::Gpu;
+use crate::driver::{cu, sys};
+
+/// Runs driver calls with `$gpu`'s context current.
+macro_rules! on {
+    ($gpu:expr, $($call:tt)+) => { $gpu.enter().and_then(|_current| cu!($($call)+)) };
+}
+
+pub struct Stream {
+    gpu: &'static Gpu,
+    pub(crate) raw: sys::CUstream,
+}
+
+// SAFETY: a stream works from any thread.
+unsafe impl Send for Stream {}
+
+impl Stream {
+    pub fn new(gpu: &'static Gpu) -> Result<Self, Fault> {
+        let mut raw = ptr::null_mut();
+        // SAFETY: writes one handle.
+        unsafe {
+            on!(gpu, cuStreamCreate(&mut raw, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))
+        }?;
+        Ok(Self { gpu, raw })
+    }
+
+    pub fn handle(&self) -> *mut c_void {
+        self.raw.cast()
+    }
+
+    pub fn synchronize(&self) -> Result<(), Fault> {
+        // SAFETY: the stream is ours.
+        unsafe { on!(self.gpu, cuStreamSynchronize(self.raw)) }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        // SAFETY: the stream is ours.
+        unsafe { on!(self.gpu, cuStreamQuery(self.raw)) }.is_ok()
+    }
+
+    pub fn allocate(&self, bytes: usize) -> Result<Buffer, Fault> {
+        let mut start = 0;
+        // SAFETY: writes one address.
+        unsafe { on!(self.gpu, cuMemAlloc_v2(&mut start, bytes.max(1))) }?;
+        Ok(Buffer { gpu: self.gpu, start, bytes })
+    }
+
+    /// Copies to the start of `buffer`, in stream order. The bytes are not needed after this returns.
+    pub fn write(&self, buffer: &Buffer, bytes: &[u8]) -> Result<(), Fault> {
+        let len = bytes.len().min(buffer.bytes);
+        // SAFETY: both hold `len` bytes, and the driver stages pageable memory before it returns.
+        unsafe {
+            on!(self.gpu, cuMemcpyHtoDAsync_v2(buffer.start, bytes.as_ptr().cast(), len, self.raw))
+        }
+    }
+
+    /// Waits for the stream, and reads the first `len` bytes.
+    pub fn read(&self, buffer: &Buffer, len: usize) -> Result<Vec<u8>, Fault> {
+        let mut bytes = vec![0u8; len.min(buffer.bytes)];
+        // SAFETY: both hold the length, and the copy ends before the vector is used.
+        unsafe {
+            on!(
+                self.gpu,
+                cuMemcpyDtoHAsync_v2(
+                    bytes.as_mut_ptr().cast(),
+                    buffer.start,
+                    bytes.len(),
+                    self.raw
+                )
+            )
+        }?;
+        self.synchronize().map(|()| bytes)
+    }
+
+    /// Records what `enqueue` puts on the stream, instead of running it.
+    pub fn capture<E: From<Fault>>(
+        &self,
+        enqueue: impl FnOnce() -> Result<(), E>,
+    ) -> Result<Graph, E> {
+        let (mut graph, mut raw) = (ptr::null_mut(), ptr::null_mut());
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        // SAFETY: the stream is ours.
+        unsafe { on!(self.gpu, cuStreamBeginCapture_v2(self.raw, mode)) }?;
+        let enqueued = enqueue();
+        // SAFETY: each call writes one handle, and an instance does not need its graph.
+        let made = unsafe {
+            let made = on!(self.gpu, cuStreamEndCapture(self.raw, &mut graph))
+                .and_then(|()| on!(self.gpu, cuGraphInstantiateWithFlags(&mut raw, graph, 0)));
+            let _ = on!(self.gpu, cuGraphDestroy(graph));
+            made.map(|()| Graph { gpu: self.gpu, raw })
+        };
+        let graph = enqueued.and(made.map_err(E::from))?;
+        // SAFETY: the instance and the stream are ours.
+        unsafe { on!(self.gpu, cuGraphUpload(graph.raw, self.raw)) }?;
+        self.synchronize()?;
+        Ok(graph)
+    }
+
+    /// # Safety
+    /// All that the captured calls used must still be valid, until the replay has run.
+    pub unsafe fn replay(&self, graph: &Graph) -> Result<(), Fault> {
+        // SAFETY: the caller vouches for the graph's contents.
+        unsafe { on!(self.gpu, cuGraphLaunch(graph.raw, self.raw)) }
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // SAFETY: the stream is ours, and the driver lets its work finish.
+        let _ = unsafe { on!(self.gpu, cuStreamDestroy_v2(self.raw)) };
+    }
+}
+
+/// Dropping it waits for all work on the GPU.
+pub struct Buffer {
+    gpu: &'static Gpu,
+    start: u64,
+    bytes: usize,
+}
+
+impl Buffer {
+    pub fn start(&self) -> *mut c_void {
+        self.start as *mut c_void
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.bytes
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        // SAFETY: the allocation is ours.
+        let _ = unsafe { on!(self.gpu, cuMemFree_v2(self.start)) };
+    }
+}
+
+pub struct Graph {
+    gpu: &'static Gpu,
+    raw: sys::CUgraphExec,
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: the instance is ours.
+        let _ = unsafe { on!(self.gpu, cuGraphExecDestroy(self.raw)) };
+    }
+}
