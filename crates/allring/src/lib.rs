@@ -52,3 +52,8 @@ pub use launch::Launch;
 pub use logging::Logging;
 pub use op::{Op, Scalar};
 pub use options::Options;
+
+/// Compiles the README's example.
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+struct Readme;

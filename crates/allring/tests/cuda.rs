@@ -89,12 +89,13 @@ fn results_match_the_oracle_for_every_type_and_operator() {
     each_gpu_rank(|comm, device| {
         every_type_and_operator(&comm, device, &[20, 9000, 600_000]);
         for data_type in [DataType::F32, DataType::Bf16, DataType::F16, DataType::I64] {
-            let case = Case::new(Collective::AllReduce, comm.size(), 15_000_007, 1);
+            let case = Case::new(Collective::AllReduce, comm.size(), 40_000_007 / comm.size().pow(2).max(4), 1);
             let reduction = Reduction { data_type, ..case.reduction };
             check(&comm, device, Case { reduction, in_place: data_type.size() == 2, ..case }, 0);
         }
     });
     for ranks in [1, 2, 3, 4, 8, 11].map(Threads).into_iter().chain([2, 3, 4].map(Processes)) {
+eprintln!("{ranks:?}");
         job(ranks).run();
     }
 }

@@ -133,13 +133,13 @@ struct Block {
   }
 
   __device__ bool has_signalled(u32 peer, u32 number) const {
-    return load_relaxed(flag(call.rank, peer)) >= before.signals + number;
+    return load_acquire(flag(call.rank, peer)) >= before.signals + number;
   }
 
   // Waits for every peer's `number`th signal. Complete after the next barrier.
   __device__ void await(u32 number) const {
     const u32 peer = threadIdx.x;
-    if (is_peer(peer) && shared.watch.wait(peer, [&] { return has_signalled(peer, number); })) fence();
+    if (is_peer(peer)) shared.watch.wait(peer, [&] { return has_signalled(peer, number); });
   }
 
   // Ends a call that succeeded after `signals` signals.

@@ -84,7 +84,7 @@ struct Staged {
     for (u32 distance = 1; distance < call.ranks; distance++) {
       const u32 peer = block.peer_at(distance);
       const Piece piece = tile_of(call.send[peer], tile);
-      if (piece.bytes > 0) copy(slot(peer, call.rank, stage), piece.start, piece.bytes);
+      if (piece.bytes > 0) copy<TO_STAGING>(slot(peer, call.rank, stage), piece.start, piece.bytes);
     }
   }
 
@@ -93,7 +93,7 @@ struct Staged {
       const u32 from = block.peer_at(distance);
       const Piece piece = tile_of(call.receive[from], tile);
       const char* data = distance ? slot(call.rank, from, stage - 1) : tile_of(call.send[from], tile).start;
-      if (piece.bytes > 0) copy(piece.start, data, piece.bytes);
+      if (piece.bytes > 0) copy<FROM_STAGING>(piece.start, data, piece.bytes);
     }
   }
 
@@ -178,7 +178,6 @@ struct Direct {
     if (block.is_peer(peer) && !(block.shared.strangers >> peer & 1)) {
       const u64 since = nanoseconds();
       while (!block.has_signalled(peer, 1) && nanoseconds() - since < DRAIN_NS) {}
-      fence();
       if (!block.has_signalled(peer, 1)) block.shared.watch.fail(TIMED_OUT, peer);
       if (load_relaxed(&block.shared.watch.alarm->failed)) block.shared.watch.fail(STOPPED, peer);
     }

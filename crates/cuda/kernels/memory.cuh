@@ -14,6 +14,12 @@ __device__ inline u64 load_relaxed(const u64* at) {
   return value;
 }
 
+__device__ inline u64 load_acquire(const u64* at) {
+  u64 value;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(at) : "memory");
+  return value;
+}
+
 __device__ inline void store_relaxed(u32* at, u32 value) {
   asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(at), "r"(value) : "memory");
 }
@@ -92,6 +98,10 @@ __device__ inline void store_vector(char* at, uint4 vector, u64 left) {
 // Loads that a thread keeps in flight, which is what hides the latency of memory.
 constexpr int IN_FLIGHT = 8;
 
+// A user's data is seen once, so it is marked to leave the cache before the staging does.
+enum Route { FROM_STAGING, TO_STAGING, NEITHER };
+
+template <Route route = NEITHER>
 __device__ __noinline__ void copy(char* to, const char* from, u64 bytes) {
   u64 done = 0;
   if (is_aligned(to) && is_aligned(from)) {
@@ -100,11 +110,15 @@ __device__ __noinline__ void copy(char* to, const char* from, u64 bytes) {
       const u32 left = min(vectors - first, u64(IN_FLIGHT * THREADS));
       uint4 held[IN_FLIGHT];
 #pragma unroll
-      for (int i = 0; i < IN_FLIGHT; i++)
-        held[i] = i * THREADS < left ? __ldcg((const uint4*)from + first + i * THREADS) : uint4{};
+      for (int i = 0; i < IN_FLIGHT; i++) {
+        const uint4* at = (const uint4*)from + first + i * THREADS;
+        held[i] = i * THREADS >= left ? uint4{} : route == TO_STAGING ? __ldcs(at) : __ldcg(at);
+      }
 #pragma unroll
-      for (int i = 0; i < IN_FLIGHT; i++)
-        if (i * THREADS < left) __stcg((uint4*)to + first + i * THREADS, held[i]);
+      for (int i = 0; i < IN_FLIGHT; i++) {
+        uint4* at = (uint4*)to + first + i * THREADS;
+        if (i * THREADS < left) route == FROM_STAGING ? __stcs(at, held[i]) : __stcg(at, held[i]);
+      }
     }
     done = vectors * VECTOR;
   }

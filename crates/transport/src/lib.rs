@@ -41,17 +41,7 @@ pub trait Link: Send {
     ///
     /// # Safety
     /// `payload` must be readable for `len` bytes, outside the reserved room.
-    unsafe fn send(
-        &mut self,
-        signature: &Signature,
-        payload: *const u8,
-        len: usize,
-    ) -> io::Result<()> {
-        let room = self.reserve(len)?.ok_or(io::ErrorKind::WouldBlock)?;
-        // SAFETY: the room holds `len` bytes, and the caller vouches for the payload.
-        unsafe { room.copy_from_nonoverlapping(payload, len) };
-        self.commit(signature, len)
-    }
+    unsafe fn send(&mut self, signature: &Signature, payload: *const u8, len: usize) -> io::Result<()>;
 
     /// Pushes committed messages on, and says whether the link needs no more calls to deliver them.
     fn flush(&mut self) -> io::Result<bool>;

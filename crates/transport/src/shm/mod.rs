@@ -1,5 +1,6 @@
 //! A link through memory that both ranks map: a ring for each direction.
 
+mod copier;
 pub mod ring;
 mod segment;
 
@@ -9,6 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use allring_plan::{Signature, WINDOW};
+use copier::Copier;
 use ring::{Consumer, Producer};
 use rustix::thread::futex;
 pub(crate) use segment::Segment;
@@ -24,6 +26,7 @@ pub struct ShmLink {
     incoming: Half,
     producer: Producer<CELLS>,
     consumer: Consumer<CELLS>,
+    copier: Copier,
 }
 
 impl ShmLink {
@@ -35,7 +38,7 @@ impl ShmLink {
         let side = usize::from(!first);
         let (outgoing, incoming) = (segment.half(side), segment.half(1 - side));
         let (producer, consumer) = (Producer::new(capacity), Consumer::new(capacity));
-        Ok(Self { segment, side, limit, outgoing, incoming, producer, consumer })
+        Ok(Self { segment, side, limit, outgoing, incoming, producer, consumer, copier: Copier::new(capacity) })
     }
 
     /// Wakes the peer if it sleeps. There is no fence before the check, so a peer that is just
@@ -73,6 +76,13 @@ impl Link for ShmLink {
         self.producer.commit(&self.outgoing, signature, len);
         self.ring_doorbell();
         Ok(())
+    }
+
+    unsafe fn send(&mut self, signature: &Signature, payload: *const u8, len: usize) -> io::Result<()> {
+        let room = self.reserve(len)?.ok_or(io::ErrorKind::WouldBlock)?;
+        // SAFETY: the room holds `len` bytes, and the caller vouches for the payload.
+        unsafe { self.copier.copy(payload, room, len) };
+        self.commit(signature, len)
     }
 
     fn flush(&mut self) -> io::Result<bool> {
