@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Runs the tests that need a GPU: as they are, under MPS, and under compute-sanitizer.
+# Runs the tests that need a GPU: as they are, under MPS, under compute-sanitizer, and with PyTorch.
 #
-#   tests/gpu.sh [TEST_PROGRAM]
+#   tests/gpu.sh [FOLDER]
 #
-# TEST_PROGRAM is crates/allring's `cuda` test, already built, for a machine without cargo.
+# On a machine without cargo, FOLDER holds allring, libnccl.so and cuda-tests (crates/allring's `cuda`
+# test), built elsewhere.
 set -euo pipefail
 
 if ! nvidia-smi -L >/dev/null 2>&1; then
@@ -11,9 +12,14 @@ if ! nvidia-smi -L >/dev/null 2>&1; then
   exit 0
 fi
 
-program=${1:-}
-if [ -z "$program" ]; then
-  cd "$(dirname "$0")/.."
+root=$(realpath "$(dirname "$0")/..")
+if [ $# -gt 0 ]; then
+  built=$(realpath "$1")
+  program=$built/cuda-tests
+else
+  cd "$root"
+  cargo build --release
+  built=$root/target/release
   program=$(cargo test -p allring --test cuda --no-run --message-format=json |
     sed -n 's/.*"executable":"\([^"]*\/cuda-[^"]*\)".*/\1/p')
 fi
@@ -43,4 +49,14 @@ if command -v compute-sanitizer >/dev/null; then
     "$program" --ignored ranks_work_when_launches_are_serialised
 else
   echo "skipped: compute-sanitizer is not installed"
+fi
+
+echo "== PyTorch"
+if python3 -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null; then
+  for allocator in expandable_segments:False expandable_segments:True backend:cudaMallocAsync; do
+    NCCL_SOCKET_IFNAME=lo PYTORCH_CUDA_ALLOC_CONF=$allocator timeout 300 \
+      "$built/allring" run -n 2 -- env LD_PRELOAD="$built/libnccl.so" python3 "$root/tests/ddp.py"
+  done
+else
+  echo "skipped: PyTorch with CUDA is not installed"
 fi

@@ -15,7 +15,10 @@ pub struct Call<'a> {
     pub(crate) collective: Collective,
     pub(crate) buffers: Buffers<'a>,
     pub(crate) op: Op,
+    /// Or the peer of a send or receive.
     pub(crate) root: usize,
+    pub(crate) any_source: bool,
+    pub(crate) tag: u32,
     /// The lengths of the input's parts, and of the output's, where they are uneven.
     pub(crate) counts: [&'a [usize]; 2],
 }
@@ -23,7 +26,15 @@ pub struct Call<'a> {
 impl<'a> Call<'a> {
     #[inline]
     fn new(collective: Collective, buffers: impl Into<Buffers<'a>>) -> Self {
-        Self { collective, buffers: buffers.into(), op: Op::Sum, root: 0, counts: [&[]; 2] }
+        Self {
+            collective,
+            buffers: buffers.into(),
+            op: Op::Sum,
+            root: 0,
+            any_source: false,
+            tag: 0,
+            counts: [&[]; 2],
+        }
     }
 
     /// Every rank's output becomes the element-wise reduction of all ranks' inputs.
@@ -78,6 +89,26 @@ impl<'a> Call<'a> {
     #[inline]
     pub fn all_to_all(buffers: impl Into<Buffers<'a>>) -> Self {
         Self::new(Collective::AllToAll, buffers)
+    }
+
+    /// Sends the input to rank `to`, which may be this one. It goes to that rank's oldest receive that
+    /// takes this rank and this tag, and must have its type and length. A send may end before it is
+    /// received, or only then: to send and receive at once, use [`group`](crate::group).
+    ///
+    /// On CUDA memory messages match strictly in order, and a different tag is a mismatch.
+    pub fn send(buffers: impl Into<Buffers<'a>>, to: usize, tag: u32) -> Self {
+        Self { root: to, tag, ..Self::new(Collective::Send, buffers) }
+    }
+
+    /// Fills the output from the oldest [`send`](Self::send) of rank `from` with this tag.
+    pub fn receive(buffers: impl Into<Buffers<'a>>, from: usize, tag: u32) -> Self {
+        Self { root: from, tag, ..Self::new(Collective::Receive, buffers) }
+    }
+
+    /// As [`receive`](Self::receive), from any rank, on host memory only.
+    /// [`Outcome::source`](crate::Outcome::source) says which.
+    pub fn receive_any(buffers: impl Into<Buffers<'a>>, tag: u32) -> Self {
+        Self { any_source: true, ..Self::receive(buffers, 0, tag) }
     }
 
     /// As [`all_gather`](Self::all_gather), where part *r* has `counts[r]` elements on every rank.

@@ -1,141 +1,152 @@
 //! The communicator and its blocking calls.
 
 use std::fmt;
-use std::sync::Mutex;
+use std::sync::Arc;
 
-use allring_control::lock;
-use allring_cuda::Gpu;
+use allring_control::{Cause, lock};
 use allring_plan::{Fault, Keyword};
-use allring_transport::{Backoff, Interest};
 
-use crate::device::DeviceLane;
+use crate::completion::Completion;
+use crate::core::{Core, drive};
 use crate::error::Origin;
-use crate::host::Engine;
 use crate::job::Job;
 use crate::member::Member;
-use crate::{Algorithm, Buffers, Call, Op, Result, Transport};
+use crate::{Buffers, Call, Op, Outcome, Result, Transport, device, progress};
 
 /// One rank's handle on a set of ranks.
 ///
 /// All ranks must make the same collective calls in the same order. A call on host memory returns
 /// when this rank's output is complete and nothing touches its buffers any more.
 ///
-/// An error of kind [`InvalidArgument`](crate::ErrorKind::InvalidArgument) means that nothing happened.
-/// Any other failure *revokes* the communicator on every rank: calls in progress fail, and later ones
-/// fail at once with the first cause. After a failure an out-of-place input is intact, and the output is
-/// undefined.
+/// A call that is refused ([`InvalidArgument`](crate::ErrorKind::InvalidArgument) or
+/// [`Unsupported`](crate::ErrorKind::Unsupported)) has done nothing, and a send or receive whose peer has
+/// ended cleanly fails alone. Any other failure *revokes* the communicator on every rank: calls in
+/// progress fail, and later ones fail at once with the first cause. After a failure an out-of-place input
+/// is intact, and the output is undefined.
 ///
-/// Dropping it tells the peers that this rank has finished. What it has sent is still delivered.
+/// Dropping it waits for its CUDA calls, and tells the peers that this rank has finished. What it has sent
+/// is still delivered. Dropping it with host requests outstanding aborts it.
 pub struct Communicator {
-    // Declared first: links close before the endpoint says goodbye.
-    engine: Mutex<Engine>,
-    device: Option<Mutex<DeviceLane>>,
-    member: Member,
+    pub(crate) core: Arc<Core>,
 }
 
 impl Communicator {
     pub(crate) fn of(member: Member) -> Result<Self, Fault> {
-        let lane = |ordinal| DeviceLane::new(Gpu::get(ordinal)?, &member).map(Mutex::new);
-        let device = member.settings.cuda_device.map(lane).transpose()?;
-        Ok(Self { engine: Mutex::new(Engine::new(&member)), device, member })
+        Ok(Self { core: Arc::new(Core::new(member)?) })
     }
 
     /// This rank's number, from 0.
     #[inline]
     pub fn rank(&self) -> usize {
-        self.member.rank()
+        self.core.member.rank()
     }
 
     /// The number of ranks.
     #[inline]
     pub fn size(&self) -> usize {
-        self.member.group.size()
+        self.core.member.group.size()
     }
 
-    /// Makes a call.
+    pub(crate) fn job(&self, call: &Call<'_>, origin: Origin) -> Result<Job> {
+        Job::new(call, self.rank(), self.size()).map_err(|fault| origin.error(self.rank(), fault))
+    }
+
+    /// Makes a call, and waits for it to end or, on CUDA memory, to be enqueued.
     #[track_caller]
-    pub fn run(&self, call: Call<'_>) -> Result<()> {
-        let (origin, rank) = (Origin::caller(call.collective.name()), self.rank());
-        match &mut Job::new(&call, rank, self.size()) {
-            Ok(job @ Job { stream: Some(_), .. }) => self.enqueue(origin, job),
-            Ok(job) => lock(&self.engine)
-                .run(&self.member, job)
-                .map_err(|cause| origin.revoked(rank, cause)),
-            Err(fault) => Err(origin.error(rank, fault.clone())),
+    pub fn run(&self, call: Call<'_>) -> Result<Outcome> {
+        let (core, origin, rank) =
+            (&*self.core, Origin::caller(call.collective.name()), self.rank());
+        let mut checked = Job::new(&call, rank, self.size());
+        let job = checked.as_mut().map_err(|fault| origin.error(rank, fault.clone()))?;
+        if job.stream.is_some() {
+            return device::enqueue_one(core, job, origin, false).map(|()| Outcome::default());
         }
+        if !job.is_point_to_point()
+            && let mut engine = lock(&core.collectives)
+            && engine.is_idle()
+        {
+            return engine.run(&core.member, job).map_err(|cause| origin.revoked(rank, cause));
+        }
+        self.post_and_wait(job).map_err(|cause| origin.revoked(rank, cause))
     }
 
     #[inline(never)]
-    fn enqueue(&self, origin: Origin, job: &Job) -> Result<()> {
-        let refuse = |fault| origin.error(self.rank(), fault);
-        let no_device = || {
-            refuse(Fault::invalid("CUDA buffers need a communicator with `Options::cuda_device`"))
-        };
-        let mut lane = lock(self.device.as_ref().ok_or_else(no_device)?);
-        let launch = lane.prepare(job, job.stream.unwrap_or_default()).map_err(refuse)?;
-        lane.enqueue(&self.member, job, launch).map_err(|cause| origin.revoked(self.rank(), cause))
+    fn post_and_wait(&self, job: &Job) -> Result<Outcome, Cause> {
+        let completion = Arc::<Completion>::default();
+        self.core.post(job.clone(), Arc::clone(&completion));
+        loop {
+            match completion.verdict() {
+                Some(verdict) => return verdict.clone(),
+                None => drive(&[&self.core], || completion.verdict().is_some()),
+            }
+        }
     }
 
     /// Waits until the streams have passed every CUDA call made or replayed so far, and fails if one of
     /// them did. A call that fails lets its stream go on, with 0xFF bytes, which are NaN, in whatever part
     /// of its output it could not finish.
+    ///
+    /// After a failure this waits at most two seconds for streams that are busy with other work, so
+    /// synchronise the stream itself before reusing the buffers.
     #[track_caller]
     pub fn synchronize(&self) -> Result<()> {
         let origin = Origin::caller("synchronize");
-        let Some(lane) = &self.device else { return Ok(()) };
-        let (mut backoff, mut failed) = (Backoff::new(self.member.crowded), None);
-        loop {
-            if let Some(outcome) = lock(lane).outcome(&self.member, &mut failed) {
-                return outcome.map_err(|cause| origin.revoked(self.rank(), cause));
-            }
-            if !backoff.pause() {
-                Interest::nap(backoff.waited());
-            }
-        }
+        device::synchronize(&self.core).map_err(|cause| origin.revoked(self.rank(), cause))
     }
 
     /// Runs [`Call::all_reduce`].
     #[inline]
     #[track_caller]
     pub fn all_reduce<'a>(&self, buffers: impl Into<Buffers<'a>>, op: Op) -> Result<()> {
-        self.run(Call::all_reduce(buffers, op))
+        self.run(Call::all_reduce(buffers, op)).map(drop)
     }
 
     /// Runs [`Call::broadcast`].
     #[inline]
     #[track_caller]
     pub fn broadcast<'a>(&self, buffers: impl Into<Buffers<'a>>, root: usize) -> Result<()> {
-        self.run(Call::broadcast(buffers, root))
+        self.run(Call::broadcast(buffers, root)).map(drop)
     }
 
     /// Runs [`Call::barrier`].
     #[inline]
     #[track_caller]
     pub fn barrier(&self) -> Result<()> {
-        self.run(Call::barrier())
+        self.run(Call::barrier()).map(drop)
+    }
+
+    /// Fails with the first cause if the communicator has been revoked. This never waits.
+    #[track_caller]
+    pub fn check(&self) -> Result<()> {
+        let origin = Origin::caller("the communicator");
+        self.core.member.check().map_err(|cause| origin.revoked(self.rank(), cause))
     }
 
     /// Revokes the communicator on every rank. It returns at once, from any thread, and needs no help
     /// from a peer.
     pub fn abort(&self) {
-        self.member.cancel("aborted the communicator");
+        self.core.member.cancel("aborted the communicator");
     }
 
     /// How host memory travels to `peer`. `None` for this rank, and for one that does not exist.
     pub fn transport(&self, peer: usize) -> Option<Transport> {
         (peer < self.size() && peer != self.rank())
-            .then(|| self.member.topology.transport(self.rank(), peer))
-    }
-
-    /// The algorithm of the latest collective on host memory. Waits for one that is in progress.
-    pub fn last_algorithm(&self) -> Option<Algorithm> {
-        lock(&self.engine).last_algorithm()
+            .then(|| self.core.member.topology.transport(self.rank(), peer))
     }
 }
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        crate::host::close_untaken_links(&self.member);
+        let core = &self.core;
+        progress::withdraw(core);
+        if core.outstanding() > 0 {
+            let _ = device::synchronize(core);
+            core.progress(&mut Default::default());
+        }
+        if core.outstanding() > 0 {
+            core.member.cancel("dropped the communicator with calls outstanding");
+            drive(&[core], || core.outstanding() == 0);
+        }
     }
 }
 

@@ -39,7 +39,9 @@ impl UniqueId {
             return Ok(Self(Ticket::at(address, settings.job_key.as_deref())));
         }
         let ip = settings.ip.map_or_else(|| InterfaceFilter::default().choose(), Ok)?;
-        Ticket::issue(ip).map(Self)
+        let (ticket, rendezvous) = Ticket::issue(ip)?;
+        rendezvous.detach();
+        Ok(Self(ticket))
     }
 
     /// The id in a form that can be sent to another process.

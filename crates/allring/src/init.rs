@@ -109,7 +109,7 @@ fn join_locally(options: &[Options]) -> Result<Vec<Communicator>, Fault> {
     let size = options.len();
     check_rank(0, size)?;
     let settings = options.iter().map(Options::resolve).collect::<Result<Vec<_>, _>>()?;
-    let ticket = Ticket::issue(Ipv4Addr::LOCALHOST.into())?;
+    let (ticket, _rendezvous) = Ticket::issue(Ipv4Addr::LOCALHOST.into())?;
     let abandoned = CancelToken::new();
     let first_fault = std::sync::OnceLock::new();
     let fail = |fault| {

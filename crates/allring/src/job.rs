@@ -15,7 +15,9 @@ pub(crate) struct Job {
     pub data_type: DataType,
     pub operator: Operator,
     pub scalar: Option<Scalar>,
+    /// Or the peer of a send or receive.
     pub root: Rank,
+    pub any_source: bool,
     /// Null where this rank has none.
     pub input: *const u8,
     pub output: *mut u8,
@@ -41,6 +43,11 @@ macro_rules! require {
 }
 
 impl Job {
+    #[inline]
+    pub(crate) fn is_point_to_point(&self) -> bool {
+        matches!(self.collective, Collective::Send | Collective::Receive)
+    }
+
     #[inline(always)]
     pub(crate) fn new(call: &Call<'_>, rank: Rank, size: usize) -> Result<Self, Fault> {
         let Call { collective, ref buffers, op, root, .. } = *call;
@@ -81,6 +88,14 @@ impl Job {
                 let count = shape.whole(collective, rank == root)?;
                 (Layout::split(count, 1), count, root as u32)
             }
+            Collective::Send | Collective::Receive => {
+                require!(
+                    !call.any_source || buffers.stream.is_none(),
+                    "a receive from any rank needs host memory"
+                );
+                let count = shape.one_way(collective)?;
+                (Layout::split(count, 1), count, call.tag)
+            }
             _ => shape.in_parts(call, rank, size)?,
         };
         let elements = match layout {
@@ -95,6 +110,7 @@ impl Job {
             operator,
             scalar,
             root,
+            any_source: call.any_source,
             input: shape.input.start,
             output: shape.output.start,
             lens: [shape.input.len, shape.output.len],
@@ -148,6 +164,17 @@ impl Shape {
             self.require_apart()?;
         }
         Ok(input)
+    }
+
+    /// Only one buffer is used. Returns its length.
+    fn one_way(&mut self, collective: Collective) -> Result<usize, Fault> {
+        if collective == Collective::Send {
+            self.output = Span::NONE;
+        } else {
+            require!(self.output.len > 0 || self.input.len == 0, "a receive needs an output");
+            self.input = Span::NONE;
+        }
+        Ok(self.input.len.max(self.output.len))
     }
 
     /// A buffer has a part for each rank. Returns the layout, and the signature's count and detail.

@@ -25,9 +25,12 @@ mod buffers;
 mod call;
 mod cancel;
 mod communicator;
+mod completion;
+mod core;
 mod device;
 mod element;
 mod error;
+mod group;
 mod host;
 mod id;
 mod init;
@@ -37,6 +40,9 @@ mod logging;
 mod member;
 mod op;
 mod options;
+mod progress;
+mod request;
+mod split;
 
 pub use allring_log::LogLevel;
 pub use allring_plan::{Algorithm, DataType, ErrorKind, Transport};
@@ -44,14 +50,17 @@ pub use buffers::{Buffers, Storage};
 pub use call::Call;
 pub use cancel::CancelToken;
 pub use communicator::Communicator;
+pub use completion::Outcome;
 pub use element::{Element, F8E4M3, F8E5M2};
 pub use error::{Error, Result};
+pub use group::group;
 pub use half::{bf16, f16};
 pub use id::UniqueId;
 pub use launch::Launch;
 pub use logging::Logging;
 pub use op::{Op, Scalar};
 pub use options::Options;
+pub use request::{OwnedRequest, Request, Scope, scope};
 
 /// Compiles the README's example.
 #[cfg(doctest)]

@@ -49,7 +49,7 @@ pub(crate) struct Member {
     pub crowded: bool,
     /// Ranks on this machine.
     pub sharing_machine: usize,
-    _endpoint: Arc<Endpoint>,
+    endpoint: Arc<Endpoint>,
 }
 
 impl Member {
@@ -85,7 +85,12 @@ impl Member {
             topology.hosts().len()
         );
         let crowded = sharing_machine > cores;
-        Ok(Self { group, settings, topology, gpus, crowded, sharing_machine, _endpoint: endpoint })
+        Ok(Self { group, settings, topology, gpus, crowded, sharing_machine, endpoint })
+    }
+
+    /// This rank's standing in another group of the same job.
+    pub(crate) fn sibling(&self, group: Group) -> Result<Self, Fault> {
+        Self::new(group, Arc::clone(&self.endpoint), self.settings.clone())
     }
 
     #[inline]
@@ -133,7 +138,7 @@ fn read_profiles(group: &Group) -> Result<Vec<Profile>, Fault> {
 /// For each machine, its ranks and the cores that they may use between them.
 fn machine_loads(group: &Group) -> HashMap<u64, (usize, usize)> {
     let mut machines: HashMap<u64, (usize, Vec<u64>)> = HashMap::new();
-    for card in (0..group.size()).map(|rank| group.card(rank)) {
+    for card in group.all_cards() {
         let (ranks, cores) = machines.entry(card.machine).or_default();
         *ranks += 1;
         cores.resize(cores.len().max(card.cores.len()), 0);

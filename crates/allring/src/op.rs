@@ -34,6 +34,21 @@ pub enum Op {
 }
 
 impl Op {
+    /// Only PreMulSum keeps the scalar.
+    pub(crate) fn of(operator: Operator, scalar: Scalar) -> Self {
+        let plain = [
+            Self::Sum,
+            Self::Prod,
+            Self::Min,
+            Self::Max,
+            Self::Avg,
+            Self::And,
+            Self::Or,
+            Self::Xor,
+        ];
+        plain.into_iter().find(|op| op.operator() == operator).unwrap_or(Self::PreMulSum(scalar))
+    }
+
     #[inline]
     pub(crate) fn operator(&self) -> Operator {
         match self {

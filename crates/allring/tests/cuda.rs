@@ -8,6 +8,7 @@ mod support;
 use std::time::Duration;
 
 use allring::{Buffers, Call, Communicator, DataType, ErrorKind, Op, Options, Scalar};
+use allring_cuda::toolkit::Buffer;
 use allring_trial::{
     Case, Collective, Data, Device, Failure, Keyword, Operator, Reduction, Rng, Trial,
 };
@@ -18,8 +19,10 @@ use support::*;
 enum Ranks {
     Threads(usize),
     Processes(usize),
+    /// Processes, and how many are on each host.
+    Hosts(usize, usize),
 }
-use Ranks::{Processes, Threads};
+use Ranks::{Hosts, Processes, Threads};
 
 fn gpu_of(rank: usize) -> usize {
     rank % allring_cuda::device_count().unwrap()
@@ -36,6 +39,8 @@ fn job(ranks: Ranks) -> Job {
     match ranks {
         Threads(threads) => Job::new(1).set("THREADS", threads),
         Processes(size) => Job::new(size).set("THREADS", 0),
+        Hosts(size, each) => (0..size)
+            .fold(job(Processes(size)), |job, rank| job.set_on(rank, "NCCL_HOSTID", rank / each)),
     }
 }
 
@@ -87,15 +92,19 @@ fn every_type_and_operator(comm: &Communicator, device: &Device, sizes: &[usize]
 #[ignore = "needs a GPU"]
 fn results_match_the_oracle_for_every_type_and_operator() {
     each_gpu_rank(|comm, device| {
-        every_type_and_operator(&comm, device, &[20, 9000, 600_000]);
+        every_type_and_operator(&comm, device, &[20, 9000, 400_000]);
         for data_type in [DataType::F32, DataType::Bf16, DataType::F16, DataType::I64] {
-            let case = Case::new(Collective::AllReduce, comm.size(), 40_000_007 / comm.size().pow(2).max(4), 1);
+            let case = Case::new(
+                Collective::AllReduce,
+                comm.size(),
+                40_000_007 / comm.size().pow(2).max(4),
+                1,
+            );
             let reduction = Reduction { data_type, ..case.reduction };
             check(&comm, device, Case { reduction, in_place: data_type.size() == 2, ..case }, 0);
         }
     });
     for ranks in [1, 2, 3, 4, 8, 11].map(Threads).into_iter().chain([2, 3, 4].map(Processes)) {
-eprintln!("{ranks:?}");
         job(ranks).run();
     }
 }
@@ -107,6 +116,18 @@ fn ranks_work_when_launches_are_serialised() {
     each_gpu_rank(|comm, device| {
         every_type_and_operator(&comm, device, &[50, 400_000]);
         sum(&comm, device, 6_000_001, 1).run(&comm).unwrap();
+        let mut rng = Rng::new(1);
+        for (collective, count) in Case::COLLECTIVES
+            .into_iter()
+            .flat_map(|collective| [(collective, 77), (collective, 70_001)])
+        {
+            check(
+                &comm,
+                device,
+                Case::random(collective, comm.size(), count, &mut rng),
+                comm.rank(),
+            );
+        }
     });
     for ranks in [Threads(3), Processes(2)] {
         job(ranks).set("CUDA_LAUNCH_BLOCKING", 1).set("DEADLINE", 120).run();
@@ -162,7 +183,9 @@ fn a_call_returns_before_its_peers_have_made_theirs() {
         comm.synchronize().unwrap();
         assert_eq!(trial.wrong().unwrap(), 0);
     });
-    job(Processes(2)).run();
+    for ranks in [Processes(2), Hosts(2, 1)] {
+        job(ranks).run();
+    }
 }
 
 /// Each call reads what the one before it wrote, and nothing but the communicator orders the streams.
@@ -217,7 +240,9 @@ fn graphs_replay_among_eager_calls() {
         // The communicator's first call is captured too.
         let graph = stream
             .capture(|| {
-                trials.iter_mut().try_for_each(|trial| Ok::<_, Failure>(comm.run(trial.call())?))
+                trials
+                    .iter_mut()
+                    .try_for_each(|trial| comm.run(trial.call()).map(drop).map_err(Failure::from))
             })
             .unwrap();
         for round in 0..12 {
@@ -251,7 +276,7 @@ fn a_scalar_on_the_device_is_read_when_the_call_runs() {
                 Op::PreMulSum(Scalar::on_device(DataType::F64, scalar.start())),
             )
         };
-        let graph = stream.capture(|| Ok::<_, Failure>(comm.run(call())?)).unwrap();
+        let graph = stream.capture(|| comm.run(call()).map(drop).map_err(Failure::from)).unwrap();
         for factor in [0.5f64, 3.0] {
             stream.write(&data, &10f64.to_ne_bytes()).unwrap();
             stream.write(&scalar, &(factor + comm.rank() as f64).to_ne_bytes()).unwrap();
@@ -262,7 +287,9 @@ fn a_scalar_on_the_device_is_read_when_the_call_runs() {
             assert_eq!(stream.read(&data, 8).unwrap(), (20.0 * factor + 10.0).to_ne_bytes());
         }
     });
-    job(Threads(2)).run();
+    for ranks in [Threads(2), Hosts(2, 1)] {
+        job(ranks).run();
+    }
 }
 
 #[test]
@@ -272,7 +299,7 @@ fn a_mismatch_fails_every_rank_and_poisons_the_outputs() {
         let counts: [usize; 2] = [setting("COUNT"), setting("OTHER")];
         let mut trial = sum(&comm, device, counts[usize::from(comm.rank() == 1)], 1);
         let (stream, mut enqueue) =
-            (device.stream().unwrap(), || Ok::<_, Failure>(comm.run(trial.call())?));
+            (device.stream().unwrap(), || comm.run(trial.call()).map(drop).map_err(Failure::from));
         let graph = setting::<bool>("GRAPH").then(|| stream.capture(&mut enqueue).unwrap());
         comm.barrier().unwrap();
         match &graph {
@@ -286,7 +313,7 @@ fn a_mismatch_fails_every_rank_and_poisons_the_outputs() {
         assert_says(error, &[&format!("({} x f32", counts[0]), &format!("({} x f32", counts[1])]);
         assert!(trial.is_poisoned().unwrap());
     });
-    for ranks in [Threads(2), Processes(2)] {
+    for ranks in [Threads(2), Processes(2), Hosts(2, 1)] {
         for (count, other, graph) in [
             (409_600, 409_598, false),
             (2, 4_000_000, false),
@@ -307,7 +334,8 @@ fn a_waiting_call_is_released_by_abort_by_its_deadline_and_by_a_peer_that_leaves
     each_gpu_rank(|comm, device| {
         let (stream, ending) = (device.stream().unwrap(), setting::<String>("ENDING"));
         let mut trial = sum(&comm, device, setting("COUNT"), 1);
-        let graph = stream.capture(|| Ok::<_, Failure>(comm.run(trial.call())?)).unwrap();
+        let graph =
+            stream.capture(|| comm.run(trial.call()).map(drop).map_err(Failure::from)).unwrap();
         comm.barrier().unwrap();
         if comm.rank() == 1 {
             await_note("waiting");
@@ -336,7 +364,7 @@ fn a_waiting_call_is_released_by_abort_by_its_deadline_and_by_a_peer_that_leaves
         let alone = Communicator::local_with(&[gpu_options(0)]).unwrap().remove(0);
         sum(&alone, device, 1000, 1).run(&alone).unwrap();
     });
-    for ranks in [Threads(2), Processes(2)] {
+    for ranks in [Threads(2), Processes(2), Hosts(2, 1)] {
         for (ending, count) in [
             ("abort", COUNTS[0]),
             ("abort", COUNTS[2]),
@@ -381,4 +409,257 @@ fn host_memory_passed_as_cuda_memory_is_refused() {
         sum(&comm, device, 4, 1).run(&comm).unwrap();
     });
     job(Threads(1)).run();
+}
+
+const EVERYWHERE: [Ranks; 6] =
+    [Threads(2), Threads(5), Processes(2), Processes(3), Hosts(2, 1), Hosts(3, 2)];
+
+/// Checks in the log which path the calls took.
+fn run_and_check_path(ranks: Ranks) {
+    let output = job(ranks)
+        .set("NCCL_DEBUG", "INFO")
+        .set("NCCL_DEBUG_SUBSYS", "TUNING")
+        .run()
+        .swap_remove(0);
+    let relayed = matches!(ranks, Hosts(..));
+    assert_eq!(
+        [output.contains("relayed via pinned"), output.contains("via peer memory")],
+        [relayed, !relayed]
+    );
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_collective_matches_the_oracle_wherever_the_ranks_are() {
+    each_gpu_rank(|comm, device| {
+        let (mut rng, mut own) = (Rng::new(comm.size() as u64), Rng::new(comm.rank() as u64));
+        for collective in Case::COLLECTIVES {
+            for most in [
+                1,
+                30,
+                30,
+                3000,
+                3000,
+                3000,
+                40_000,
+                40_000,
+                40_000,
+                150_000,
+                1_500_000 / comm.size(),
+            ] {
+                let case = Case::random(
+                    collective,
+                    comm.size(),
+                    most / 2 + rng.below(most.div_ceil(2)),
+                    &mut rng,
+                );
+                check(&comm, device, case, if rng.below(3) == 0 { own.below(16) } else { 0 });
+            }
+        }
+    });
+    EVERYWHERE.into_iter().for_each(run_and_check_path);
+    // Relayed calls run the host's algorithms.
+    for algorithm in ["halving", "two-level"] {
+        job(Hosts(3, 2)).set("ALLRING_ALGO", algorithm).run();
+    }
+}
+
+/// A message from every rank to every rank, itself included, and a second to the next rank.
+struct Exchange {
+    /// Whether this rank sends, the peer, the buffer, and the message.
+    ends: Vec<(bool, usize, Buffer, Vec<u8>)>,
+}
+
+impl Exchange {
+    fn new(comm: &Communicator, device: &Device, seed: u64, most: usize) -> Self {
+        let (rank, size, stream) = (comm.rank(), comm.size(), device.stream().unwrap());
+        let all = (0..size * size)
+            .map(|pair| (pair / size, pair % size))
+            .chain((0..size).map(|from| (from, (from + 1) % size)));
+        let mut ends = Vec::new();
+        for (number, (from, to)) in all.enumerate() {
+            let mut rng = Rng::new(Rng::at(seed, number as u64));
+            let data: Vec<_> = (0..length(&mut rng, most)).map(|_| rng.bits() as u8).collect();
+            for (sends, peer) in [(true, to), (false, from)]
+                .into_iter()
+                .filter(|end| rank == if end.0 { from } else { to })
+            {
+                ends.push((sends, peer, stream.allocate(data.len()).unwrap(), data.clone()));
+            }
+        }
+        Self { ends }
+    }
+
+    fn reset(&self, device: &Device) {
+        for (sends, _, buffer, data) in &self.ends {
+            device
+                .stream()
+                .unwrap()
+                .write(buffer, &if *sends { data.clone() } else { vec![0; data.len()] })
+                .unwrap();
+        }
+    }
+
+    fn calls<'a>(
+        &'a self,
+        comm: &'a Communicator,
+        device: &'a Device,
+    ) -> impl Iterator<Item = (&'a Communicator, Call<'a>)> {
+        self.ends.iter().map(move |(sends, peer, buffer, data)| {
+            let span = (buffer.start(), data.len());
+            // SAFETY: the tests wait for the calls before they drop the exchange.
+            let buffers = unsafe { device.buffers(DataType::U8, span, span) };
+            (
+                comm,
+                if *sends {
+                    Call::send(buffers, *peer, 0)
+                } else {
+                    Call::receive(buffers, *peer, 0)
+                },
+            )
+        })
+    }
+
+    fn assert_arrived(&self, device: &Device) {
+        for (_, peer, buffer, data) in &self.ends {
+            assert!(
+                device.stream().unwrap().read(buffer, data.len()).unwrap() == *data,
+                "{} bytes with rank {peer}",
+                data.len()
+            );
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_call_runs_in_a_group_and_in_a_graph_among_eager_calls() {
+    each_gpu_rank(|comm, device| {
+        let (stream, mut rng) = (device.stream().unwrap(), Rng::new(4));
+        let exchange = Exchange::new(&comm, device, 1, 3_000_000);
+        let trial = |collective| {
+            Trial::new(
+                Case::random(collective, comm.size(), length(&mut rng, 100_000), &mut rng),
+                comm.rank(),
+                device,
+                0,
+            )
+        };
+        let mut trials = Case::COLLECTIVES.map(trial).map(Result::unwrap);
+        let enqueue = |trials: &mut [Trial]| {
+            let collectives = trials.iter_mut().map(|trial| (&comm, trial.call()));
+            allring::group(collectives.chain(exchange.calls(&comm, device)))
+                .map(drop)
+                .map_err(Failure::from)
+        };
+        comm.barrier().unwrap();
+        let graph = stream.capture(|| enqueue(&mut trials)).unwrap();
+        for replay in [true, false, true, true, false] {
+            trials.iter_mut().for_each(|trial| trial.reset().unwrap());
+            exchange.reset(device);
+            comm.barrier().unwrap();
+            // SAFETY: the buffers and the communicator outlive the wait below.
+            if replay {
+                unsafe { stream.replay(&graph) }.unwrap()
+            } else {
+                enqueue(&mut trials).unwrap()
+            }
+            comm.synchronize().unwrap();
+            assert!(trials.iter_mut().all(|trial| trial.wrong().unwrap() == 0));
+            exchange.assert_arrived(device);
+        }
+        comm.barrier().unwrap();
+    });
+    EVERYWHERE.into_iter().for_each(run_and_check_path);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn one_thread_drives_all_its_ranks_on_one_stream() {
+    in_each_rank(|_, _| {
+        let ranks = Communicator::local_with(&vec![gpu_options(0); 3]).unwrap();
+        let device = Device::cuda(gpu_of(0)).unwrap();
+        for count in COUNTS {
+            let mut trials: Vec<_> =
+                ranks.iter().map(|comm| sum(comm, &device, count, 1)).collect();
+            let exchanges: Vec<_> = ranks
+                .iter()
+                .map(|comm| Exchange::new(comm, &device, count as u64, count))
+                .collect();
+            exchanges.iter().for_each(|exchange| exchange.reset(&device));
+            allring::group(ranks.iter().zip(&mut trials).map(|(comm, trial)| (comm, trial.call())))
+                .unwrap();
+            allring::group(
+                ranks
+                    .iter()
+                    .zip(&exchanges)
+                    .flat_map(|(comm, exchange)| exchange.calls(comm, &device)),
+            )
+            .unwrap();
+            assert!(trials.iter_mut().all(|trial| trial.wrong().unwrap() == 0));
+            exchanges.iter().for_each(|exchange| exchange.assert_arrived(&device));
+        }
+    });
+    Job::new(1).run();
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn requests_and_splits_work_and_idle_communicators_take_no_device_memory() {
+    each_gpu_rank(|world, device| {
+        let parts: Vec<_> = (0..128)
+            .map(|key| world.split(Some(0), key * (1 - world.rank() as i64)).unwrap().unwrap())
+            .collect();
+        let (comm, mut trial) = (&parts[77], sum(&parts[77], device, COUNTS[2], 1));
+        allring::scope(|scope| {
+            let request = scope.start(comm, trial.call())?;
+            eventually("the stream to pass the call", || request.is_done().then_some(()));
+            Ok(())
+        })
+        .unwrap();
+        assert_eq!((comm.rank(), trial.wrong().unwrap()), (1 - world.rank(), 0));
+    });
+    let output = job(Processes(2))
+        .set("NCCL_DEBUG", "INFO")
+        .set("NCCL_DEBUG_SUBSYS", "ALLOC")
+        .run()
+        .swap_remove(0);
+    assert_eq!(output.matches("of staging").count(), 1);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_mismatched_receive_and_one_whose_sender_has_left_are_errors() {
+    each_gpu_rank(|comm, device| {
+        let (stream, leaves) = (device.stream().unwrap(), setting::<bool>("LEAVES"));
+        let buffer = stream.allocate(2000).unwrap();
+        let transfer = |len| {
+            // SAFETY: the buffer outlives the wait.
+            let buffers = unsafe {
+                device.buffers(DataType::U8, (buffer.start(), len), (buffer.start(), len))
+            };
+            comm.run(if comm.rank() == 0 {
+                Call::send(buffers, 1, 0)
+            } else {
+                Call::receive(buffers, 0, 0)
+            })
+            .and_then(|_| comm.synchronize())
+        };
+        transfer(1000).unwrap();
+        match (comm.rank(), leaves) {
+            (0, true) => return,
+            (0, false) => drop(transfer(1000).and_then(|()| comm.barrier())),
+            (_, true) => assert_blames(&transfer(2000).unwrap_err(), ErrorKind::PeerLost, &[0]),
+            (_, false) => assert_says(
+                transfer(2000).unwrap_err(),
+                &["#2 send(1000 x u8", "#2 receive(2000 x u8"],
+            ),
+        }
+        assert!(comm.rank() == 0 || stream.read(&buffer, 2000).unwrap() == [0xff; 2000]);
+    });
+    for ranks in [Processes(2), Hosts(2, 1)] {
+        for leaves in [false, true] {
+            job(ranks).set("LEAVES", leaves).run();
+        }
+    }
 }

@@ -75,8 +75,10 @@ fn a_rank_that_ends_cleanly_delivers_what_it_sent_and_fails_only_what_needs_it()
         let mut data = [comm.rank() as u64 + 7; 100];
         if comm.rank() == 0 {
             comm.broadcast(&mut data, 0).unwrap();
-            drop(comm);
-            return post("gone");
+            if !setting::<bool>("DROPS") {
+                std::process::exit(0);
+            }
+            return;
         }
         await_note("gone");
         comm.broadcast(&mut data, 0).unwrap();
@@ -84,7 +86,12 @@ fn a_rank_that_ends_cleanly_delivers_what_it_sent_and_fails_only_what_needs_it()
         assert_blames(&comm.barrier().unwrap_err(), ErrorKind::PeerLost, &[0]);
     });
     for transport in TRANSPORTS {
-        Job::over(2, transport).run();
+        for drops in [true, false] {
+            let mut job = Job::over(2, transport).set("DROPS", drops).start();
+            job.succeed([0]);
+            job.post("gone");
+            job.succeed([1]);
+        }
     }
 }
 

@@ -116,18 +116,13 @@ fn no_rank_leaves_a_barrier_before_the_last_has_come() {
 
 #[test]
 fn memory_does_not_grow_with_the_message() {
-    let peak = || {
-        let status = fs::read_to_string("/proc/self/status").unwrap();
-        let line = status.lines().find(|line| line.starts_with("VmHWM")).unwrap();
-        line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() << 10
-    };
     in_each_rank(|rank, size| {
         let mut data = vec![rank as i32 + 1; 64 << 20];
-        let before = peak();
+        let before = peak_memory();
         let comm = Communicator::from_env().unwrap();
         comm.all_reduce(&mut data, Op::Sum).unwrap();
         assert!(data.iter().all(|&sum| sum as usize == size * (size + 1) / 2));
-        assert!(peak() - before < 32 << 20, "grew by {} bytes", peak() - before);
+        assert!(peak_memory() - before < 32 << 20, "grew by {} bytes", peak_memory() - before);
     });
     for transport in TRANSPORTS {
         Job::over(3, transport).run();

@@ -49,7 +49,7 @@ impl Application<'_> {
         if hosting && !self.ticket.has_secret() && !address.ip().is_loopback() {
             log!(Warn, Bootstrap, 0, "listening on {address} with no secret; set ALLRING_JOB_KEY");
         }
-        let _rendezvous = hosting.then(|| rendezvous::start(address, secret)).transpose()?;
+        let rendezvous = hosting.then(|| rendezvous::start(address, secret)).transpose()?;
         let host = hosted_by_rank_0.then_some(0);
         let mut visit = Visit {
             application: &self,
@@ -64,6 +64,7 @@ impl Application<'_> {
             let blamed = if fault.ranks.is_empty() { vec![self.rank] } else { fault.ranks.clone() };
             connection
                 .send(&encode(&Request::Quit(Fault::new(fault.kind, text).blaming(blamed))), None);
+            rendezvous.iter().for_each(|hosted| hosted.linger(self.cancelled));
         })
     }
 }

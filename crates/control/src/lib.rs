@@ -21,6 +21,7 @@ pub use address::{InterfaceFilter, resolve};
 pub use bootstrap::{Application, Meeting};
 pub use card::Card;
 pub use endpoint::{Endpoint, Group, Medium, Parcel, Watcher, shared_memory};
+pub use rendezvous::Rendezvous;
 pub use reservation::Reservation;
 pub use ticket::Ticket;
 pub use wire::{Cause, Topic};

@@ -21,9 +21,12 @@ use crate::wire::{Purpose, Reply, Request, Verdict, decode, encode};
 /// After a failure, ranks that have yet to come are told its cause for this long.
 const LINGER: Duration = Duration::from_secs(60);
 
+/// The same where rank 0 runs the rendezvous, and its init must return.
+const HOSTED_LINGER: Duration = Duration::from_secs(2);
+
 /// A running rendezvous. Dropping it stops it, once it has sent what it owes.
-pub(crate) struct Rendezvous {
-    address: SocketAddr,
+pub struct Rendezvous {
+    pub(crate) address: SocketAddr,
     stop: Arc<AtomicBool>,
     waker: Waker,
     thread: Option<JoinHandle<()>>,
@@ -47,9 +50,19 @@ pub(crate) fn start(address: SocketAddr, secret: Secret) -> Result<Rendezvous, F
 
 impl Rendezvous {
     /// Leaves it running until its ranks have met.
-    pub(crate) fn detach(mut self) -> SocketAddr {
+    pub fn detach(mut self) {
         self.thread = None;
-        self.address
+    }
+
+    /// After a failure, gives ranks that are a little late the time to come and hear its cause.
+    pub(crate) fn linger(&self, cancelled: &dyn Fn() -> bool) {
+        let start = Instant::now();
+        while self.thread.as_ref().is_some_and(|thread| !thread.is_finished())
+            && start.elapsed() < HOSTED_LINGER
+            && !cancelled()
+        {
+            std::thread::sleep(Duration::from_millis(1));
+        }
     }
 }
 
@@ -109,7 +122,11 @@ impl Server {
         self.board.stop_listening();
         let cards: Option<Vec<_>> = std::mem::take(&mut self.seats).into_iter().collect();
         if let Some(cards) = cards.filter(|_| self.failure.is_none()) {
-            self.tell_all(&Reply::Roster { salt: self.salt, cards });
+            // Our own process hears last, since it may exit as soon as it has.
+            let (mut lines, process): (Vec<_>, _) = (self.ranks.iter().collect(), this_process());
+            lines.sort_by_key(|line| cards[*line.1].process == process);
+            let frame = encode(&Reply::Roster { salt: self.salt, cards });
+            lines.into_iter().for_each(|line| self.board.send(*line.0, &frame, None));
         }
         let deadline = Instant::now() + LINGER;
         while !self.board.flushed() && Instant::now() < deadline {

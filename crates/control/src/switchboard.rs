@@ -129,6 +129,19 @@ impl Switchboard {
         Some(socket.into())
     }
 
+    /// Ends our side of every line. Closing one with unread data would reset it, and could lose what we
+    /// sent last, so the caller waits for the other side to end too.
+    pub(crate) fn hang_up(&mut self) {
+        self.lines.retain(|_, (connection, stage)| {
+            matches!(stage, Stage::Open)
+                && connection.socket().shutdown(std::net::Shutdown::Write).is_ok()
+        });
+    }
+
+    pub(crate) fn has_network_lines(&self) -> bool {
+        self.lines.keys().any(|&line| !self.is_local(line))
+    }
+
     pub(crate) fn flushed(&mut self) -> bool {
         self.lines.values_mut().fold(true, |all, line| line.0.flush() && all)
     }
@@ -170,7 +183,10 @@ impl Switchboard {
                 }
                 let socket = match self.listeners[index].accept() {
                     Ok((socket, _)) => socket,
-                    Err(error) if is_exhaustion(&error) => return Err(error),
+                    // With no descriptor to spare, accepting fails even if nobody is there.
+                    Err(error) if is_exhaustion(&error) && is_readable(&self.listeners[index]) => {
+                        return Err(error);
+                    }
                     Err(_) => break,
                 };
                 let Ok(mut connection) = Connection::new(socket) else { continue };
@@ -225,6 +241,11 @@ impl Drop for Switchboard {
     fn drop(&mut self) {
         self.stop_listening();
     }
+}
+
+fn is_readable(socket: &Socket) -> bool {
+    use rustix::event::{PollFd, PollFlags, Timespec, poll};
+    poll(&mut [PollFd::new(socket, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
 }
 
 /// Whether an error is our own lack of resources, and so says nothing about a peer.

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use allring_plan::{ErrorKind, Fault};
 
-use crate::rendezvous;
+use crate::rendezvous::{self, Rendezvous};
 use crate::secret::{Secret, random};
 use crate::wire::{MAGIC, VERSION, version_conflict};
 
@@ -22,11 +22,11 @@ pub struct Ticket {
 impl Ticket {
     pub const BYTES: usize = 128;
 
-    /// Starts a rendezvous on `ip` in this process. It ends once its ranks have met.
-    pub fn issue(ip: IpAddr) -> Result<Self, Fault> {
+    /// Starts a rendezvous on `ip` in this process.
+    pub fn issue(ip: IpAddr) -> Result<(Self, Rendezvous), Fault> {
         let secret = Secret(random().map_err(|error| Fault::system("getrandom", error))?);
-        let address = rendezvous::start(SocketAddr::new(ip, 0), secret)?.detach();
-        Ok(Self { address, secret, hosted_by_rank_0: false })
+        let rendezvous = rendezvous::start(SocketAddr::new(ip, 0), secret)?;
+        Ok((Self { address: rendezvous.address, secret, hosted_by_rank_0: false }, rendezvous))
     }
 
     /// The ticket of ranks that meet at rank 0's `address`.

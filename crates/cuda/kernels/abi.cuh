@@ -7,6 +7,7 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 typedef long long i64;
 
+constexpr int MAX_RANKS = 4096;
 constexpr int MAX_PEERS = 16;
 constexpr int THREADS = 512;
 constexpr int HELLO_WORDS = 16;
@@ -27,27 +28,35 @@ struct Signature {
   u32 detail;
 };
 
+// Bits that say why a peer will do no more.
+constexpr u32 GONE = 1, LINK_ENDED = 2;
+
 // A rank's pinned host memory, where its kernels and its host talk.
 struct Status {
   // From the host.
   u32 abort;
-  u32 departed;  // A bit for each peer.
   // From the first block to fail for a cause of its own. The verdict is written last.
   u32 verdict;
   u32 peer;
+  u32 stopped;  // A block gave up because of the host or a peer.
   Signature ours;
   Signature theirs;
-  // From blocks that wait.
-  Signature waiting_in;
-  u32 waited_ms[MAX_PEERS];
-  u32 launches;
-  u32 stopped;  // A block gave up because of the host or a peer.
+  u64 launches;  // Changes with each stage that is launched by itself.
+  u32 waited_ms[MAX_RANKS];
+  u32 departed[MAX_RANKS];  // From the host.
 };
 
-// The start of a rank's arena.
+// In device memory.
 struct Alarm {
   u32 failed;    // Set for good by whichever rank fails first.
   u32 reported;  // Set by the block that fills in the status.
+};
+
+// What every kernel needs in order to wait.
+struct Station {
+  Status* status;
+  Alarm* alarm;
+  u64 timeout_ns;
 };
 
 // One block's counters. They live on the device because the host never sees a graph replay.
@@ -74,8 +83,7 @@ struct Piece {
 };
 
 struct Call {
-  Status* status;
-  u64 timeout_ns;
+  Station station;  // The alarm is the one at the start of our arena, which peers can raise too.
   Signature signature;
   u64 scalar;  // An element, or with `scalar_on_device` its address.
   u32 scalar_on_device;
@@ -96,7 +104,75 @@ struct Call {
   Piece receive[MAX_PEERS];
 };
 
-static_assert(sizeof(Status) == STATUS_BYTES && sizeof(Call) == CALL_BYTES, "src/abi.rs differs");
+constexpr int PIPE_SLOTS = 4;
+constexpr int MAX_TRANSFERS = 32;
+
+struct Label {
+  Signature signature;
+  u64 bytes;
+};
+
+// A rank's end of the two pipes that it shares with a peer. The slots of the incoming one follow.
+struct alignas(128) Pipe {
+  u64 filled;  // Slots that the peer has written here.
+  Label labels[PIPE_SLOTS];
+  alignas(128) u64 freed;             // Slots of ours that the peer has read.
+  alignas(128) Counters counters[2];  // Our messages and slots, received and sent.
+};
+
+struct Transfer {
+  char* ours;  // The two mailboxes.
+  char* theirs;
+  Piece piece;
+  Signature signature;
+  u32 sent_kind;  // The kind in the signature of the send.
+  u32 peer;
+  u32 slot_bytes;
+  u32 relayed;
+};
+
+struct Transfers {
+  Station station;
+  u64 pipes;  // Blocks for each transfer.
+  Transfer each[MAX_TRANSFERS];
+};
+
+constexpr int RELAY_BLOCKS = 8;
+constexpr int UNEVEN_PARTS = 128;
+constexpr u64 RELAY_SLOT = 2 << 20;
+
+// A buffer of a relayed call, in bytes.
+struct Side {
+  char* start;
+  u64 part_bytes;
+  u32 parts;
+  u32 uneven;
+  u64 bounds[UNEVEN_PARTS + 1];
+};
+
+struct RelayCall {
+  Station station;
+  struct RelayDesk* desk;
+  Signature signature;
+  u64 scalar;  // An element, or with `scalar_bytes` its address.
+  u64 tile;
+  u32 scalar_bytes;
+  u32 rank;
+  u64 chunks;
+  Side input;
+  Side output;
+};
+
+// In pinned host memory. Two slots for input follow, and two for output.
+struct alignas(128) RelayDesk {
+  u64 staged[RELAY_BLOCKS];  // Chunks, by block.
+  alignas(128) u64 returned;
+  RelayCall call;
+};
+
+static_assert(sizeof(Status) == STATUS_BYTES && sizeof(Call) == CALL_BYTES && sizeof(Pipe) == PIPE_BYTES &&
+                  sizeof(Transfers) == TRANSFERS_BYTES && sizeof(RelayDesk) == RELAY_DESK_BYTES,
+              "src/abi.rs differs");
 
 __device__ inline DataType type_of(const Signature& call) { return DataType(call.kind >> 8 & 0xff); }
 __device__ inline Operator operator_of(const Signature& call) { return Operator(call.kind >> 16 & 0xff); }

@@ -19,7 +19,7 @@ struct BlockMemory {
   Reduction work;
   // Each rank's hello, ours included.
   alignas(8) u32 heard[MAX_PEERS][HELLO_WORDS];
-  // A bit for each rank whose hello is missing or disagrees.
+  // A bit for each rank whose hello is missing, or shows that it will fail too.
   u32 strangers;
 };
 
@@ -29,12 +29,10 @@ struct Block {
   Counters before;
 
   __device__ Block(const Call& call, BlockMemory& shared) : call(call), shared(shared) {
-    Alarm* alarm = (Alarm*)arena(call.rank);
-    const u32 failed = load_relaxed(&alarm->failed);
+    const u32 failed = load_relaxed(&call.station.alarm->failed);
     before = *counters();
     if (threadIdx.x == 0) {
-      shared.watch = {call.status, alarm, call.timeout_ns, call.signature, failed ? STOPPED : SUCCEEDED, call.rank};
-      shared.watch.call.sequence = before.calls + 1;
+      shared.watch.begin(call.station, call.signature, before.calls + 1, GONE, failed);
       shared.strangers = 0;
     }
     __syncthreads();
@@ -53,8 +51,7 @@ struct Block {
     return peer < call.ranks ? peer : peer - call.ranks;
   }
 
-  // A barrier that also says whether the block has given up.
-  __device__ bool all_failed() const { return __syncthreads_or(shared.watch.failed()); }
+  __device__ bool all_failed() const { return shared.watch.all_failed(); }
 
   // Numbers the mailbox of `from` at any rank, for this block and call.
   __device__ u32 mailbox(u32 from) const { return (blockIdx.x * 2 + u32(before.calls) % 2) * call.ranks + from; }
@@ -108,7 +105,9 @@ struct Block {
         shared.watch.wait(rank, arrived);
       shared.heard[rank][word] = value;
       differs = value & PRESENT && word <= DETAIL && u32(value) != expected;
-      if (differs || !(value & PRESENT)) atomicOr(&shared.strangers, 1 << rank);
+      // Where pairs have their own counts, a peer may agree with ours although we disagree with its.
+      const bool mutual = differs && !(call.pairwise && (word == COUNT || word == COUNT_HIGH));
+      if (mutual || !(value & PRESENT)) atomicOr(&shared.strangers, 1 << rank);
       if (word == SCALAR || word == SCALAR + 1) ((u32*)&shared.work.scalars[rank])[word - SCALAR] = value;
     }
     // A hello is one warp's to read. Only once all of it is in may a difference stop the others.
@@ -150,9 +149,7 @@ struct Block {
 
   // Stops every block of every rank that waits, now and in later calls.
   __device__ void raise_alarm() const {
-    __syncthreads();
-    if (threadIdx.x == 0) shared.watch.report();
-    __syncthreads();
+    shared.watch.report();
     if (threadIdx.x < call.ranks) store_relaxed(&((Alarm*)arena(threadIdx.x))->failed, 1);
   }
 

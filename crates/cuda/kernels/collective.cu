@@ -122,6 +122,9 @@ struct Staged {
     const u32 stages = tiles << shares;
     for (u32 stage = max(call.first_stage, 1u); stage <= min(call.last_stage, stages); stage++) {
       block.await(stage);
+      // A peer that withdraws from a direct call signals without having staged anything.
+      if (call.protocol == DIRECT && block.is_peer(threadIdx.x) && load_relaxed(&call.station.alarm->failed))
+        block.shared.watch.fail(STOPPED, threadIdx.x);
       if (block.all_failed()) return false;
       const u32 next = stage >> shares;
       if (shares && stage % 2) {
@@ -167,7 +170,7 @@ struct Direct {
   __device__ bool alarm_is_raised() const {
     if (threadIdx.x == 0) {
       if (call.ranks > 1) full_fence();
-      if (load_relaxed(&block.shared.watch.alarm->failed)) block.shared.watch.fail(STOPPED, call.rank);
+      if (load_relaxed(&call.station.alarm->failed)) block.shared.watch.fail(STOPPED, call.rank);
     }
     return block.all_failed();
   }
@@ -179,7 +182,7 @@ struct Direct {
       const u64 since = nanoseconds();
       while (!block.has_signalled(peer, 1) && nanoseconds() - since < DRAIN_NS) {}
       if (!block.has_signalled(peer, 1)) block.shared.watch.fail(TIMED_OUT, peer);
-      if (load_relaxed(&block.shared.watch.alarm->failed)) block.shared.watch.fail(STOPPED, peer);
+      if (load_relaxed(&call.station.alarm->failed)) block.shared.watch.fail(STOPPED, peer);
     }
     return !block.all_failed();
   }
@@ -199,6 +202,8 @@ struct Direct {
   // After the alarm is raised: lets the peers go, and waits for those that may have missed it.
   __device__ void withdraw() const {
     block.signal(1);
+    // Stages are launched apart only where kernels run one at a time, so no peer is at work.
+    if (call.first_stage > 0) return;
     if (threadIdx.x == 0) block.shared.strangers = 0;
     __syncthreads();
     full_fence();
@@ -234,7 +239,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) collective(const __grid
   if (call.ranks == 0) return;
   const Block block(call, shared);
   if (call.first_stage > 0 && blockIdx.x == 0 && threadIdx.x == 0)
-    store_relaxed(&call.status->launches, u32(block.before.calls) * 65599 + call.first_stage);
+    store_relaxed(&call.station.status->launches, block.before.calls << 32 | call.first_stage);
   const bool stillborn = block.all_failed();
   if (!stillborn && (call.protocol == INLINE ? run_inline(block) : run_by_reference(block))) return;
   block.raise_alarm();

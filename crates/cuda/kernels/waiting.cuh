@@ -4,16 +4,28 @@
 
 // What a block's waits share. It lives in shared memory.
 struct Watch {
-  Status* status;
-  Alarm* alarm;
-  u64 timeout_ns;
+  Station station;
   Signature call;
+  u32 heeded;  // The kinds of departure that end a wait.
   // Why the block gave up, if it did.
   u32 verdict;
   u32 peer;
   Signature theirs;
 
+  // For one thread, before a barrier. A communicator that has failed stays failed.
+  __device__ void begin(const Station& at, const Signature& signature, u64 sequence, u32 departures, bool stillborn) {
+    *this = {at, signature, departures, stillborn ? STOPPED : SUCCEEDED};
+    call.sequence = sequence;
+  }
+
+  __device__ void begin(const Station& at, const Signature& signature, u64 sequence, u32 departures) {
+    begin(at, signature, sequence, departures, load_relaxed(&at.alarm->failed));
+  }
+
   __device__ bool failed() const { return *(const volatile u32*)&verdict != SUCCEEDED; }
+
+  // A barrier that also says whether the block has given up.
+  __device__ bool all_failed() const { return __syncthreads_or(failed()); }
 
   // Returns whether this is the block's first reason.
   __device__ bool fail(Verdict why, u32 blamed) {
@@ -24,18 +36,14 @@ struct Watch {
 
   // The slow part of a wait, which reads host memory. Returns whether the peer has left.
   __device__ __noinline__ bool look_around(u32 awaited, u64 since, bool last_chance) {
-    const u64 now = nanoseconds();
-    const u32 slot = awaited % MAX_PEERS;
+    const u64 now = nanoseconds(), waited = now > since ? now - since : 0;
     if (last_chance) fail(ABANDONED, awaited);
-    if (load_relaxed(&alarm->failed) || load_relaxed(&status->abort)) fail(STOPPED, awaited);
-    if (now > since && now - since > timeout_ns) fail(TIMED_OUT, awaited);
+    if (load_relaxed(&station.alarm->failed) || load_relaxed(&station.status->abort)) fail(STOPPED, awaited);
+    if (waited > station.timeout_ns) fail(TIMED_OUT, awaited);
+    if (waited > 1000000) store_relaxed(&station.status->waited_ms[awaited], waited / 1000000);
     // What a peer wrote before it left is visible after the fence, so one more round of polls decides.
-    const bool departed = load_relaxed(&status->departed) >> slot & 1;
+    const bool departed = load_relaxed(&station.status->departed[awaited]) & heeded;
     if (departed) fence();
-    if (now > since + 1000000) {
-      status->waiting_in = call;
-      store_relaxed(&status->waited_ms[slot], (now - since) / 1000000);
-    }
     return departed;
   }
 
@@ -52,24 +60,26 @@ struct Watch {
       }
       patient = !failed();
     }
-    if (since != 0 && patient) store_relaxed(&status->waited_ms[awaited % MAX_PEERS], 0);
+    if (since != 0 && patient) store_relaxed(&station.status->waited_ms[awaited], 0);
     return patient;
   }
 
-  // One thread of a failed block tells the host. A block that knows a cause outranks one that was only
-  // told to stop.
+  // Tells the host, and stops this rank's other blocks and later calls. All threads of a failed block call it.
   __device__ __noinline__ void report() {
-    const u32 weight = verdict == STOPPED ? 1 : 2;
-    if (atomicMax(&alarm->reported, weight) < weight) {
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      Status* status = station.status;
       if (verdict == STOPPED) {
         store_relaxed(&status->stopped, 1);
-      } else {
+      } else if (atomicExch(&station.alarm->reported, 1) == 0) {
         status->peer = peer;
         status->ours = call;
         status->theirs = theirs;
         fence();
         store_relaxed(&status->verdict, verdict);
       }
+      store_relaxed(&station.alarm->failed, 1);
     }
+    __syncthreads();
   }
 };

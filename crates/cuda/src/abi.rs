@@ -1,9 +1,9 @@
 //! What the host and the kernels share. kernels/abi.cuh describes each field.
 
 use std::cell::UnsafeCell;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use allring_plan::Signature;
+use allring_plan::{MAX_RANKS, Signature};
 
 pub(crate) const MAX_PEERS: usize = 16;
 pub(crate) const THREADS: u32 = 512;
@@ -33,31 +33,48 @@ pub(crate) mod verdict {
     pub(crate) const TIMED_OUT: u32 = 3;
 }
 
+pub(crate) const GONE: u32 = 1;
+pub(crate) const LINK_ENDED: u32 = 2;
+
 #[repr(C)]
 pub(crate) struct Status {
     pub abort: AtomicU32,
-    pub departed: AtomicU32,
     pub verdict: AtomicU32,
     pub peer: AtomicU32,
-    pub ours: DeviceWritten<Signature>,
-    pub theirs: DeviceWritten<Signature>,
-    pub waiting_in: DeviceWritten<Signature>,
-    pub waited_ms: [AtomicU32; MAX_PEERS],
-    pub launches: AtomicU32,
     pub stopped: AtomicU32,
+    pub ours: Shared<Signature>,
+    pub theirs: Shared<Signature>,
+    pub launches: AtomicU64,
+    pub waited_ms: [AtomicU32; MAX_RANKS],
+    pub departed: [AtomicU32; MAX_RANKS],
 }
 
-/// A value that only the GPU writes, and for which any bits are valid.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct Station {
+    pub status: u64,
+    pub alarm: u64,
+    pub timeout_ns: u64,
+}
+
+/// A value that the GPU and the host take turns with, and for which any bits are valid.
 #[repr(transparent)]
-pub(crate) struct DeviceWritten<T>(UnsafeCell<T>);
+pub(crate) struct Shared<T>(UnsafeCell<T>);
 
-// SAFETY: the host only reads it.
-unsafe impl<T: Copy> Sync for DeviceWritten<T> {}
+// SAFETY: writing it is unsafe.
+unsafe impl<T: Copy> Sync for Shared<T> {}
 
-impl<T: Copy> DeviceWritten<T> {
+impl<T: Copy> Shared<T> {
     pub(crate) fn read(&self) -> T {
         // SAFETY: the memory is ours, and a torn value is still a valid one.
         unsafe { self.0.get().read_volatile() }
+    }
+
+    /// # Safety
+    /// Nothing else may be using it.
+    pub(crate) unsafe fn write(&self, value: T) {
+        // SAFETY: the caller vouches for that.
+        unsafe { self.0.get().write_volatile(value) }
     }
 }
 
@@ -84,8 +101,7 @@ pub(crate) struct Piece {
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(crate) struct Call {
-    pub status: u64,
-    pub timeout_ns: u64,
+    pub station: Station,
     pub signature: Signature,
     pub scalar: u64,
     pub scalar_on_device: u32,
@@ -104,4 +120,97 @@ pub(crate) struct Call {
     pub arenas: [u64; MAX_PEERS],
     pub send: [Piece; MAX_PEERS],
     pub receive: [Piece; MAX_PEERS],
+}
+
+pub(crate) const PIPE_SLOTS: usize = 4;
+pub(crate) const MAX_TRANSFERS: usize = 32;
+
+/// Starts a field on a line of its own.
+#[repr(C, align(128))]
+pub(crate) struct Line<T>(T);
+
+impl<T> std::ops::Deref for Line<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Label {
+    pub signature: Signature,
+    pub bytes: u64,
+}
+
+#[repr(C)]
+pub(crate) struct Pipe {
+    pub filled: AtomicU64,
+    pub labels: [Shared<Label>; PIPE_SLOTS],
+    pub freed: Line<AtomicU64>,
+    counters: Line<[AtomicU64; 4]>,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct Transfer {
+    pub ours: u64,
+    pub theirs: u64,
+    pub piece: Piece,
+    pub signature: Signature,
+    pub sent_kind: u32,
+    pub peer: u32,
+    pub slot_bytes: u32,
+    pub relayed: u32,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct Transfers {
+    pub station: Station,
+    pub pipes: u64,
+    pub each: [Transfer; MAX_TRANSFERS],
+}
+
+pub(crate) const RELAY_BLOCKS: usize = 8;
+pub(crate) const UNEVEN_PARTS: usize = 128;
+pub(crate) const RELAY_SLOT: usize = 2 << 20;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Side {
+    pub start: u64,
+    pub part_bytes: u64,
+    pub parts: u32,
+    pub uneven: u32,
+    pub bounds: [u64; UNEVEN_PARTS + 1],
+}
+
+impl Default for Side {
+    fn default() -> Self {
+        Self { start: 0, part_bytes: 0, parts: 0, uneven: 0, bounds: [0; _] }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct RelayCall {
+    pub station: Station,
+    pub desk: u64,
+    pub signature: Signature,
+    pub scalar: u64,
+    pub tile: u64,
+    pub scalar_bytes: u32,
+    pub rank: u32,
+    pub chunks: u64,
+    pub input: Side,
+    pub output: Side,
+}
+
+#[repr(C)]
+pub(crate) struct RelayDesk {
+    pub staged: Line<[AtomicU64; RELAY_BLOCKS]>,
+    pub returned: AtomicU64,
+    pub call: Shared<RelayCall>,
 }

@@ -1,17 +1,12 @@
-//! A page of host memory that a team's ranks share, for the two ways in which ranks on one GPU take
-//! turns without a kernel having to wait.
-//!
-//! - The *gate* is for threads. A context has few hardware queues, and an allocation or a module load
-//!   waits for every kernel, so a waiting kernel can block the very launch that it waits for. Threads
-//!   therefore meet before they launch, and again before they enqueue anything else.
-//! - *Bells* are for ranks whose kernels cannot run together. A stream rings its peers' bells and waits
-//!   for its own, which frees the GPU. Two sets are used in turn, and each call rings an even number of
-//!   times, so the values are constants that a graph can hold.
+//! A page of host memory that a team's ranks share. It says who has left, and holds *bells* for ranks
+//! whose kernels cannot run together: a stream rings its peers' bells and waits for its own, which frees
+//! the GPU. Two sets are used in turn, and each call rings an even number of times, so the values are
+//! constants that a graph can hold.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use allring_plan::Fault;
 use rustix::fs::{SealFlags, fcntl_add_seals, ftruncate};
@@ -31,7 +26,6 @@ struct Bell {
 
 #[repr(C, align(128))]
 struct Seat {
-    gates_reached: AtomicU64,
     departed: AtomicU32,
     /// By set, then by the rank that rings.
     bells: [[Bell; MAX_PEERS]; 2],
@@ -98,15 +92,6 @@ impl Board {
 
     fn peers(&self) -> impl Iterator<Item = usize> {
         (0..self.size).filter(|&peer| peer != self.seat)
-    }
-
-    pub(crate) fn reach_gate(&self) {
-        self.seat(self.seat).gates_reached.fetch_add(1, Release);
-    }
-
-    pub(crate) fn is_behind(&self, peer: usize) -> bool {
-        self.seat(peer).gates_reached.load(Acquire)
-            < self.seat(self.seat).gates_reached.load(Relaxed)
     }
 
     pub(crate) fn depart(&self) {

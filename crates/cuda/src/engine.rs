@@ -1,24 +1,23 @@
-//! One rank's CUDA calls. Enqueuing a call is a resumable state machine, since it may have to wait for
-//! peers on the host: to swap arenas the first time, and at the gate.
+//! One rank's CUDA calls. Enqueuing is a resumable state machine, since it may have to wait for peers on
+//! the host: to swap memory the first time, and at the gate.
 
 use std::ffi::c_void;
-use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
-use allring_control::{Group, Topic, Watcher, shared_memory};
-use allring_log::log;
+use allring_control::{Group, Watcher};
 use allring_plan::{Collective, DataType, ErrorKind, Fault, Layout, Rank, Signature};
 
-use crate::abi::{MAX_PEERS, Protocol};
-use crate::arena::Arena;
-use crate::board::Board;
-use crate::driver::{RelaxedCapture, sys};
-use crate::launch::{self, Plan};
-use crate::memory::{Pinned, inspect};
-use crate::order::{Order, is_capturing};
-use crate::setup::{Swap, Swapped, receive, send_to_all};
-use crate::team::{Seat, Team};
+use crate::abi::{MAX_PEERS, RELAY_BLOCKS, RelayCall, Station};
+use crate::collectives::{Collectives, Path};
+use crate::driver::RelaxedCapture;
+use crate::gate::{Gate, Passage};
+use crate::launch::Plan;
+use crate::memory::inspect;
+use crate::order::{Event, Order, is_capturing};
+use crate::pairs::{Pairs, PipePort};
+use crate::relay::{self, RelayPort};
+use crate::toolkit::Stream;
 use crate::watchdog::Watchdog;
 use crate::{Gpu, GpuInfo};
 
@@ -30,18 +29,24 @@ pub struct Limits {
 }
 
 /// A valid call on device memory. An address is 0 where the rank has no such buffer.
-pub struct DeviceCall<'a> {
+pub struct DeviceCall {
     pub collective: Collective,
     pub data_type: DataType,
+    /// Or the peer of a send or receive.
     pub root: Rank,
     pub input: u64,
     pub output: u64,
     /// An element in the first bytes, or its address.
     pub scalar: [u8; 8],
     pub scalar_on_device: bool,
-    pub layout: &'a Layout,
+    pub layout: Layout,
     pub signature: Signature,
-    pub stream: *mut c_void,
+}
+
+/// Data that leaves the GPU for a peer which it cannot reach. A host thread must serve each.
+pub enum Port {
+    Relay(Arc<RelayPort>),
+    Pipe(Arc<PipePort>),
 }
 
 /// What came of polling a launch.
@@ -51,45 +56,61 @@ pub enum Step {
     Waiting(Rank),
 }
 
-/// A call on its way onto its stream.
+/// One collective, or a batch of sends and receives, on its way onto a stream.
 pub struct Launch {
-    plan: Plan,
-    stream: sys::CUstream,
-    captured: bool,
-    /// How many times the rank has come to the gate, and whether it is still there.
+    calls: Vec<DeviceCall>,
+    /// Whether the buffers are plain allocations.
+    plain: bool,
+    pub stream: *mut c_void,
+    pub captured: bool,
+    plan: Option<Plan>,
+    /// How many times the rank has passed the gate, and whether it stands there now.
     gates: u32,
     at_gate: bool,
 }
 
-// SAFETY: a stream works from any thread.
-unsafe impl Send for Launch {}
+impl Launch {
+    pub fn signature(&self) -> Signature {
+        self.calls[0].signature
+    }
 
-enum State {
-    /// Nothing is allocated until the first call.
-    Unused,
-    Swapping(Swap, Option<OwnedFd>),
-    Ready(Ready),
+    /// Whether part of it is on the stream, so that it must be polled to its end even after a failure.
+    pub fn has_begun(&self) -> bool {
+        self.gates > 0
+    }
 }
 
-struct Ready {
-    arenas: Vec<Arena>,
-    watchdog: Arc<Watchdog>,
-    /// Whether our kernels can use the plain allocations of every rank.
-    peer_access: bool,
+/// Where a rank and its peers are.
+pub(crate) struct Site {
+    pub gpu: &'static Gpu,
+    pub group: Group,
+    pub gpus: Vec<Option<GpuInfo>>,
+    /// Blocks that every rank can keep resident, if all that share a GPU do so at once.
+    pub block_budget: usize,
+}
+
+impl Site {
+    /// Whether it is worth trying to map these ranks' memory into each other.
+    pub(crate) fn could_map(&self, ranks: &[Rank]) -> bool {
+        let host = |rank| self.group.card(rank).host;
+        let able = |&rank: &Rank| {
+            host(rank) == host(ranks[0]) && self.gpus[rank].is_some_and(|gpu| gpu.shareable)
+        };
+        ranks.len() <= MAX_PEERS && ranks.iter().all(able)
+    }
 }
 
 pub struct Engine {
-    gpu: &'static Gpu,
-    group: Group,
+    site: Site,
     limits: Limits,
-    seats: Vec<Seat>,
-    /// Or why the ranks cannot be one.
-    team: Result<Team, Fault>,
-    /// The other threads of this process that use our GPU.
-    siblings: Vec<Rank>,
+    gate: Gate,
     order: Order,
-    state: State,
-    announced: Vec<Protocol>,
+    /// Nothing below is allocated until a call needs it.
+    watchdog: Option<Arc<Watchdog>>,
+    collectives: Collectives,
+    pairs: Pairs,
+    ports: Vec<Port>,
+    side_stream: Option<Stream>,
 }
 
 impl Engine {
@@ -100,236 +121,248 @@ impl Engine {
         gpus: &[Option<GpuInfo>],
         limits: Limits,
     ) -> Result<Self, Fault> {
-        let (rank, size) = (group.rank(), group.size());
-        let seats: Vec<_> =
-            (0..size).filter_map(|rank| Some((group.card(rank).process, gpus[rank]?))).collect();
-        let unsupported = |text: &str, rank| {
-            Fault::new(ErrorKind::Unsupported, format!("rank {rank} {text}")).blaming([rank])
-        };
-        let team = if let Some(rank) = gpus.iter().position(Option::is_none) {
-            Err(unsupported("has no CUDA device", rank))
-        } else if let Some(rank) = (0..size).find(|&r| {
-            group.card(r).host != group.card(0).host || r >= MAX_PEERS || !seats[r].1.shareable
-        }) {
-            Err(unsupported("cannot share device memory with rank 0", rank))
-        } else {
-            Ok(Team::new(&seats))
-        };
-        let ours = (group.card(rank).process, gpu.info.uuid);
-        let is_sibling = |&peer: &Rank| {
-            peer != rank
-                && gpus[peer].is_some_and(|gpu| (group.card(peer).process, gpu.uuid) == ours)
-        };
-        let siblings = (0..size).filter(is_sibling).collect();
-        let order = gpu.enter().and_then(|_current| Order::new(gpu))?;
+        let rank = group.rank();
+        let place = |rank: Rank| (group.card(rank).process, gpus[rank].map(|gpu| gpu.uuid));
+        let siblings =
+            (0..group.size()).filter(|&peer| peer != rank && place(peer) == place(rank)).collect();
+        let mut uuids: Vec<_> =
+            gpus.iter().flatten().map(|gpu| (gpu.uuid, gpu.multiprocessors)).collect();
+        uuids.sort_unstable();
+        let block_budget = uuids
+            .chunk_by(PartialEq::eq)
+            .map(|sharers| sharers[0].1 / sharers.len())
+            .min()
+            .unwrap_or(1);
         Ok(Self {
-            gpu,
-            group: group.clone(),
+            site: Site { gpu, group: group.clone(), gpus: gpus.to_vec(), block_budget },
             limits,
-            seats,
-            team,
-            siblings,
-            order,
-            state: State::Unused,
-            announced: Vec::new(),
+            gate: Gate::new(group, siblings),
+            order: Order::new(gpu)?,
+            watchdog: None,
+            collectives: Collectives::default(),
+            pairs: Pairs::default(),
+            ports: Vec::new(),
+            side_stream: None,
         })
     }
 
-    /// Checks a call. Nothing is enqueued, or sent, until the first poll.
+    /// Checks one collective, or any number of sends and receives. Nothing is enqueued, or sent, until the
+    /// first poll.
     ///
     /// # Safety
-    /// The stream must be valid, and the buffers too until the stream has passed the call.
-    pub unsafe fn prepare(&mut self, call: &DeviceCall<'_>) -> Result<Launch, Fault> {
-        let team = self.team.as_ref().map_err(Fault::clone)?;
-        let _current = self.gpu.enter()?;
-        let scalar = if call.scalar_on_device { u64::from_ne_bytes(call.scalar) } else { 0 };
+    /// The stream must be valid, and the buffers too until the stream has passed the calls.
+    pub unsafe fn prepare(
+        &self,
+        calls: Vec<DeviceCall>,
+        stream: *mut c_void,
+    ) -> Result<Launch, Fault> {
+        let Site { gpu, gpus, .. } = &self.site;
+        let _current = gpu.enter()?;
         let mut plain = true;
-        for (name, address) in [("input", call.input), ("output", call.output), ("scalar", scalar)]
-        {
-            plain &= address == 0 || inspect(name, address)?;
+        for call in &calls {
+            let mut involved =
+                if call.is_transfer() { call.root..call.root + 1 } else { 0..gpus.len() };
+            if let Some(rank) = involved.find(|&rank| gpus[rank].is_none()) {
+                return Err(Fault::new(
+                    ErrorKind::Unsupported,
+                    format!("rank {rank} has no CUDA device"),
+                )
+                .blaming([rank]));
+            }
+            relay::check(call, gpus.len())?;
+            let scalar = if call.scalar_on_device { u64::from_ne_bytes(call.scalar) } else { 0 };
+            for (name, address) in
+                [("input", call.input), ("output", call.output), ("scalar", scalar)]
+            {
+                plain &= address == 0 || inspect(name, address)?;
+            }
         }
-        let mut plan = launch::plan(call, team, self.group.rank());
-        plan.call.reachable = plain.into();
-        if !self.announced.contains(&plan.call.protocol) {
-            self.announced.push(plan.call.protocol);
-            let (protocol, pace) =
-                (plan.call.protocol, if team.stepped { ", a stage at a time" } else { "" });
-            let Signature { count, .. } = call.signature;
-            log!(
-                Info,
-                Tuning,
-                self.group.rank(),
-                "{} of {count} x {} uses the {protocol:?} kernel on {} of {} blocks{pace}, via peer memory",
-                call.collective,
-                call.data_type,
-                plan.blocks,
-                team.blocks
-            );
-        }
-        let stream = call.stream.cast();
         // SAFETY: the caller vouches for the stream.
-        Ok(Launch {
-            plan,
-            stream,
-            captured: unsafe { is_capturing(stream) }?,
-            gates: 0,
-            at_gate: false,
-        })
+        let captured = unsafe { is_capturing(stream.cast()) }?;
+        Ok(Launch { calls, plain, stream, captured, plan: None, gates: 0, at_gate: false })
     }
 
     /// Enqueues what it can. Launches are polled one at a time, in order, until each is enqueued. An
     /// error is fatal to the communicator.
     pub fn poll(&mut self, launch: &mut Launch) -> Result<Step, Fault> {
-        let _current = self.gpu.enter()?;
-        if let Some(peer) = self.set_up()? {
+        let _current = self.site.gpu.enter()?;
+        let watchdog = match &self.watchdog {
+            Some(watchdog) => Arc::clone(watchdog),
+            None => {
+                Arc::clone(self.watchdog.insert(Watchdog::start(&self.site, self.limits.clone())?))
+            }
+        };
+        if launch.calls[0].is_transfer() {
+            self.poll_transfers(launch, &watchdog)
+        } else {
+            self.poll_collective(launch, &watchdog)
+        }
+    }
+
+    fn poll_transfers(&mut self, launch: &Launch, watchdog: &Arc<Watchdog>) -> Result<Step, Fault> {
+        let (peers, stream) = (launch.calls.iter().map(|call| call.root), launch.stream.cast());
+        let relaxed = RelaxedCapture::enter()?;
+        if let Some(peer) = self.pairs.connect(&self.site, watchdog, peers, &mut self.ports)? {
             return Ok(Step::Waiting(peer));
         }
-        let (State::Ready(ready), Ok(team)) = (&self.state, &self.team) else {
-            return Ok(Step::Enqueued);
-        };
-        let (board, stream, captured) = (&ready.watchdog.board, launch.stream, launch.captured);
-        let rings = if team.stepped { launch.plan.stages.next_multiple_of(2) } else { 0 };
+        drop(relaxed);
+        // SAFETY: `prepare`'s caller vouches for the stream and the buffers, and dropping the engine waits
+        // for the stream before it frees the rest.
+        unsafe {
+            self.order.before_call(stream, launch.captured)?;
+            for (mut transfers, blocks) in self.pairs.plan(&self.site, &launch.calls) {
+                transfers.station = watchdog.station();
+                self.site.gpu.transfers.launch(&transfers, blocks, 0, stream)?;
+            }
+            self.order.after_call(stream, launch.captured).map(|()| Step::Enqueued)
+        }
+    }
+
+    fn poll_collective(
+        &mut self,
+        launch: &mut Launch,
+        watchdog: &Arc<Watchdog>,
+    ) -> Result<Step, Fault> {
+        if let Some(peer) = self.collectives.connect(&self.site, watchdog, &mut self.ports)? {
+            return Ok(Step::Waiting(peer));
+        }
+        let Site { gpu, group, .. } = &self.site;
+        let (stream, captured) = (launch.stream.cast(), launch.captured);
         loop {
-            if !captured && !self.siblings.is_empty() {
-                if !std::mem::replace(&mut launch.at_gate, true) {
-                    board.reach_gate();
-                }
-                // Once a kernel is out, the rest must follow it even after a failure.
-                let hopeless = launch.gates > 0 && self.group.cause().is_some();
-                match self.siblings.iter().find(|&&peer| board.is_behind(peer) && !hopeless) {
-                    Some(&peer) if board.has_departed(peer) && board.is_behind(peer) => {
-                        let cause = self.group.revoke(self.group.missing(peer));
-                        if launch.gates == 0 {
-                            return Err(cause.fault);
-                        }
-                    }
-                    Some(&peer) => return Ok(Step::Waiting(peer)),
-                    None => {}
-                }
-                launch.at_gate = false;
+            if let Some(peer) = self.pass_gate(launch)? {
+                return Ok(Step::Waiting(peer));
             }
-            let stage = launch.gates;
+            let (stage, call) = (launch.gates, &launch.calls[0]);
             launch.gates += 1;
-            let Plan { call, blocks, shared_bytes, stages } = &mut launch.plan;
-            // SAFETY: `prepare`'s caller vouches for the stream and the buffers, and dropping the engine
-            // waits for the stream before it frees the rest.
-            unsafe {
-                match stage {
-                    0 => {
-                        ready.complete(call, team);
-                        self.order.before_call(stream, captured)?;
+            // SAFETY: as in `poll_transfers`.
+            let more = unsafe {
+                if stage == 0 {
+                    self.order.before_call(stream, captured)?;
+                }
+                match self.collectives.path() {
+                    Path::Mapped(peers) => {
+                        let plan = launch.plan.get_or_insert_with(|| {
+                            peers.plan(call, launch.plain, group.rank(), watchdog)
+                        });
+                        peers.enqueue_stage(gpu, plan, stage, stream, watchdog)?
                     }
-                    _ if stage <= rings => board.listen(stage - 1, stream)?,
-                    _ => return self.order.after_call(stream, captured).map(|()| Step::Enqueued),
+                    Path::Relayed(_) if stage > 0 => false,
+                    Path::Relayed(port) => {
+                        // The host thread keeps the deadline.
+                        let station = Station { timeout_ns: u64::MAX, ..watchdog.station() };
+                        let relayed = RelayCall {
+                            station,
+                            desk: port.address(),
+                            ..relay::plan(call, group.rank(), group.size())
+                        };
+                        gpu.relay.launch(&relayed, RELAY_BLOCKS as u32, 0, stream).map(|()| true)?
+                    }
                 }
-                if team.stepped {
-                    (call.first_stage, call.last_stage) =
-                        (stage, if stage < *stages { stage } else { u32::MAX });
-                }
-                if stage <= *stages {
-                    self.gpu.collective.launch(call, *blocks, *shared_bytes, stream)?;
-                }
-                if stage < rings {
-                    board.ring(stage, stream)?;
-                }
+            };
+            if !more {
+                // SAFETY: as above.
+                return unsafe { self.order.after_call(stream, captured) }.map(|()| Step::Enqueued);
             }
         }
     }
 
-    /// Returns the rank that set-up is waiting for, if it is not complete.
-    #[inline]
-    fn set_up(&mut self) -> Result<Option<Rank>, Fault> {
-        if matches!(self.state, State::Ready(_)) { Ok(None) } else { self.continue_set_up() }
-    }
-
-    #[cold]
-    fn continue_set_up(&mut self) -> Result<Option<Rank>, Fault> {
-        let _relaxed = RelaxedCapture::enter()?;
-        let (gpu, group, team) = (self.gpu, &self.group, self.team.as_ref().map_err(Fault::clone)?);
-        if let State::Unused = self.state {
-            let ranks: Vec<_> = (0..team.size).collect();
-            let page = (group.rank() == 0)
-                .then(shared_memory)
-                .transpose()
-                .map_err(|error| Fault::system("memfd_create", error))?;
-            if page.is_some() {
-                send_to_all(group, Topic::Collective, &ranks, &(), page.as_ref())?;
+    /// Returns the sibling that the launch must wait for, if any. A capture runs nothing, and so needs no gate.
+    fn pass_gate(&self, launch: &mut Launch) -> Result<Option<Rank>, Fault> {
+        if launch.captured {
+            return Ok(None);
+        }
+        if !std::mem::replace(&mut launch.at_gate, true) {
+            self.gate.arrive();
+        }
+        let group = &self.site.group;
+        match self.gate.passage() {
+            Passage::Awaits(peer) if !launch.has_begun() || group.cause().is_none() => {
+                return Ok(Some(peer));
             }
-            let swap = Swap::start(
-                gpu,
-                group,
-                Topic::Collective,
-                ranks,
-                team.arena_bytes,
-                team.geometry.slots as usize,
-            )?;
-            self.state = State::Swapping(swap, page);
+            Passage::Barred(peer) if !launch.has_begun() => return Err(group.missing(peer)),
+            _ => launch.at_gate = false,
         }
-        let State::Swapping(swap, page) = &mut self.state else { return Ok(None) };
-        if page.is_none() {
-            *page = receive::<()>(group, Topic::Collective, 0)?.and_then(|parcel| parcel.1);
-        }
-        let Some(page) = page else { return Ok(Some(0)) };
-        let arenas = match swap.poll(group)? {
-            Swapped::Waiting(peer) => return Ok(Some(peer)),
-            Swapped::Unreachable(reason) => return Err(Fault::new(ErrorKind::Unsupported, reason)),
-            Swapped::Mapped(arenas) => arenas,
-        };
-        let watchdog = Arc::new(Watchdog {
-            group: group.clone(),
-            limits: self.limits.clone(),
-            // SAFETY: all zeros is a status with nothing to report, and the context is current.
-            status: unsafe { Pinned::zeroed(gpu, 0) }?,
-            board: Board::map(page, group.rank(), team.size, team.stepped.then_some(gpu))?,
-            memory: Mutex::default(),
-        });
-        group.watch(Arc::downgrade(&watchdog) as _);
-        let reaches =
-            |seat: &Seat| Gpu::get(seat.1.ordinal).is_ok_and(|other| gpu.enable_access_to(other));
-        let peer_access = team.may_go_direct() && self.seats.iter().all(reaches);
-        self.state = State::Ready(Ready { arenas, watchdog, peer_access });
         Ok(None)
+    }
+
+    /// The ports that polls have opened since this was last asked.
+    pub fn take_ports(&mut self) -> Vec<Port> {
+        std::mem::take(&mut self.ports)
+    }
+
+    /// Returns a stream of the engine's own, which from now on follows all of `streams`.
+    ///
+    /// # Safety
+    /// The streams must be valid.
+    pub unsafe fn fork(&mut self, streams: &[*mut c_void]) -> Result<*mut c_void, Fault> {
+        let gpu = self.site.gpu;
+        let side = match &self.side_stream {
+            Some(side) => side.handle(),
+            None => self.side_stream.insert(Stream::new(gpu)?).handle(),
+        };
+        // SAFETY: the caller vouches for the streams.
+        streams
+            .iter()
+            .try_for_each(|&stream| unsafe { Event::after(gpu, stream)?.hold(side) })
+            .map(|()| side)
+    }
+
+    /// Makes `streams` follow what was put on `side`.
+    ///
+    /// # Safety
+    /// The streams must be valid.
+    pub unsafe fn join(&self, side: *mut c_void, streams: &[*mut c_void]) -> Result<(), Fault> {
+        // SAFETY: the caller vouches for the streams.
+        unsafe {
+            Event::after(self.site.gpu, side)
+                .and_then(|end| streams.iter().try_for_each(|&stream| end.hold(stream)))
+        }
+    }
+
+    /// An event that follows what is on `stream` now.
+    ///
+    /// # Safety
+    /// The stream must be valid.
+    pub unsafe fn mark(&self, stream: *mut c_void) -> Result<Event, Fault> {
+        // SAFETY: the caller vouches for the stream.
+        unsafe { Event::after(self.site.gpu, stream) }
     }
 
     /// Whether the streams have passed every call so far.
     pub fn is_idle(&self) -> Result<bool, Fault> {
-        self.gpu.enter().and_then(|_current| self.order.is_idle())
+        self.order.is_idle()
     }
 
     /// Whether a kernel has failed. If it found the cause, the group has it when this returns.
     pub fn kernel_failed(&self) -> bool {
-        let State::Ready(Ready { watchdog, .. }) = &self.state else { return false };
-        let failed = watchdog.kernel_failed();
-        if failed {
-            watchdog.look();
-        }
-        failed
+        self.watchdog
+            .as_ref()
+            .filter(|watchdog| watchdog.kernel_failed())
+            .inspect(|watchdog| watchdog.look())
+            .is_some()
     }
-}
 
-impl Ready {
-    /// Adds what a plan cannot know before set-up.
-    fn complete(&self, call: &mut crate::abi::Call, team: &Team) {
-        call.status = self.watchdog.status.address();
-        call.timeout_ns = self.watchdog.limits.timeout.as_nanos().try_into().unwrap_or(u64::MAX);
-        call.reachable = u32::from(team.one_context || self.peer_access && call.reachable != 0);
-        call.arenas
-            .iter_mut()
-            .zip(&self.arenas)
-            .for_each(|(address, arena)| *address = arena.start);
-    }
-}
-
-impl Drop for Engine {
     /// Waits for the kernels, which end at their deadline or on a failure if not before.
-    fn drop(&mut self) {
+    pub fn drain(&self) {
         while let Ok(false) = self.is_idle() {
             std::thread::sleep(Duration::from_micros(100));
         }
         // A failure that nobody has asked about must still reach the peers and the log.
         self.kernel_failed();
-        if let State::Ready(ready) = &self.state {
-            ready.watchdog.board.depart();
+    }
+}
+
+impl DeviceCall {
+    pub fn is_transfer(&self) -> bool {
+        matches!(self.collective, Collective::Send | Collective::Receive)
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.drain();
+        if let Some(board) = self.watchdog.as_ref().and_then(|watchdog| watchdog.board.get()) {
+            board.depart();
         }
     }
 }

@@ -11,7 +11,7 @@ use allring_plan::Fault;
 use serde::{Deserialize, Serialize};
 use sys::CUdevice_attribute as Attribute;
 
-use crate::abi::{Call, THREADS};
+use crate::abi::{Call, RelayCall, THREADS, Transfers};
 use crate::driver::{self, RelaxedCapture, cu, fault, sys};
 use crate::kernels;
 use crate::toolkit::Stream;
@@ -35,10 +35,11 @@ pub struct GpuInfo {
 
 pub struct Gpu {
     pub info: GpuInfo,
-    pub name: String,
     pub(crate) device: sys::CUdevice,
     context: sys::CUcontext,
     pub(crate) collective: Kernel<Call>,
+    pub(crate) transfers: Kernel<Transfers>,
+    pub(crate) relay: Kernel<RelayCall>,
 }
 
 // SAFETY: the driver's handles work from any thread.
@@ -51,6 +52,14 @@ pub fn device_count() -> Result<usize, Fault> {
     let mut count = 0;
     // SAFETY: writes one integer.
     unsafe { cu!(cuDeviceGetCount(&mut count)) }.map(|()| count as usize)
+}
+
+/// The GPU that this thread has chosen, which is the first if it has chosen none.
+pub fn current_device() -> Result<usize, Fault> {
+    driver::load()?;
+    let mut device = 0;
+    // SAFETY: writes one integer.
+    Ok(unsafe { cu!(cuCtxGetDevice(&mut device)) }.map_or(0, |()| device as usize))
 }
 
 impl Gpu {
@@ -121,15 +130,26 @@ impl Gpu {
         let mut module = ptr::null_mut();
         // SAFETY: the image is NVRTC's output, whole.
         unsafe { cu!(cuModuleLoadData(&mut module, image.as_ptr().cast())) }?;
-        Ok(Self { info, name, device, context, collective: Kernel::find(module, c"collective")? })
+        Ok(Self {
+            info,
+            device,
+            context,
+            collective: Kernel::find(module, c"collective")?,
+            transfers: Kernel::find(module, c"transfers")?,
+            relay: Kernel::find(module, c"relay")?,
+        })
     }
 
     /// Runs each kernel with nothing to do, so that the driver has nothing left to load later.
     fn warm_up(&'static self) -> Result<(), Fault> {
         let (_current, _relaxed) = (self.enter()?, RelaxedCapture::enter()?);
         let stream = Stream::new(self)?;
-        // SAFETY: with no ranks a kernel returns at once.
-        unsafe { self.collective.launch(&Call::default(), 1, 0, stream.raw) }?;
+        // SAFETY: with these parameters each kernel returns at once.
+        unsafe {
+            self.collective.launch(&Call::default(), 1, 0, stream.raw)?;
+            self.transfers.launch(&Transfers::default(), 1, 0, stream.raw)?;
+            self.relay.launch(&RelayCall::default(), 1, 0, stream.raw)?;
+        }
         stream.synchronize()
     }
 

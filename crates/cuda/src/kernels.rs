@@ -5,7 +5,7 @@ use std::time::Instant;
 use allring_log::log;
 use allring_plan::Fault;
 
-use crate::abi::{Call, Status};
+use crate::abi::{Call, Pipe, RelayDesk, Status, Transfers};
 use crate::cache::Cache;
 use crate::nvrtc::Nvrtc;
 
@@ -20,10 +20,13 @@ const FILES: &[(&str, &str)] = &files!(
     "memory.cuh",
     "numbers.cuh",
     "reduce.cuh",
+    "relay.cu",
+    "transfer.cu",
     "waiting.cuh"
 );
 
-const PROGRAM: &str = "#include \"collective.cu\"\n";
+const PROGRAM: &str =
+    "#include \"collective.cu\"\n#include \"relay.cu\"\n#include \"transfer.cu\"\n";
 
 /// The oldest architecture with the memory model that the kernels rely on.
 pub(crate) const OLDEST_ARCHITECTURE: u32 = 70;
@@ -40,12 +43,10 @@ fn options(target: &str) -> Vec<String> {
         "--generate-line-info".into(),
         format!("-DSTATUS_BYTES={}", size_of::<Status>()),
         format!("-DCALL_BYTES={}", size_of::<Call>()),
+        format!("-DPIPE_BYTES={}", size_of::<Pipe>()),
+        format!("-DTRANSFERS_BYTES={}", size_of::<Transfers>()),
+        format!("-DRELAY_DESK_BYTES={}", size_of::<RelayDesk>()),
     ]
-}
-
-/// Whether there is an NVRTC of release `newest` or older.
-pub fn find_compiler(newest: i32) -> Result<(), Fault> {
-    Nvrtc::find(newest).map(drop)
 }
 
 /// Compiles the kernels for `sm_<architecture>`, with NVRTC of release `newest` or older.

@@ -21,7 +21,7 @@ pub(crate) struct Plan {
     pub stages: u32,
 }
 
-pub(crate) fn plan(job: &DeviceCall<'_>, team: &Team, rank: Rank) -> Plan {
+pub(crate) fn plan(job: &DeviceCall, team: &Team, rank: Rank) -> Plan {
     let (size, element) = (team.size, job.data_type.size());
     let pairwise = job.collective == Collective::AllToAllUneven;
     // Where pairs have their own counts no rank knows the others', so the choice cannot depend on them.
@@ -41,7 +41,7 @@ pub(crate) fn plan(job: &DeviceCall<'_>, team: &Team, rank: Rank) -> Plan {
         _ => Shape::Move,
     };
     let split = Layout::split(job.layout.longest(), size);
-    let layout = if shape == Shape::Share { &split } else { job.layout };
+    let layout = if shape == Shape::Share { &split } else { &job.layout };
 
     let longest = layout.longest() * element;
     let per_block = if protocol == Protocol::Inline { line_capacity } else { BYTES_PER_BLOCK };
@@ -102,7 +102,7 @@ pub(crate) fn plan(job: &DeviceCall<'_>, team: &Team, rank: Rank) -> Plan {
 }
 
 /// The block of the layout that one rank sends another, if any.
-fn block(job: &DeviceCall<'_>, shape: Shape, size: usize, from: Rank, to: Rank) -> Option<usize> {
+fn block(job: &DeviceCall, shape: Shape, size: usize, from: Rank, to: Rank) -> Option<usize> {
     match job.collective.pattern() {
         Collective::AllReduce if shape == Shape::Share => Some(to),
         Collective::Broadcast => (from == job.root).then_some(0),

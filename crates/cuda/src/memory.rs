@@ -37,6 +37,10 @@ impl<T> Pinned<T> {
         Ok(Self { gpu, start: start.cast() })
     }
 
+    pub(crate) fn room(&self) -> *mut u8 {
+        self.start.wrapping_add(1).cast()
+    }
+
     pub(crate) fn address(&self) -> u64 {
         self.start as u64
     }

@@ -3,6 +3,7 @@
 //! An event follows the latest call. An eager call waits for it if its stream might not. A graph waits
 //! for it before its first call and records it after its last, as nodes that run at each replay.
 
+use std::ffi::c_void;
 use std::ptr;
 
 use allring_plan::Fault;
@@ -24,8 +25,7 @@ struct Capture {
 
 /// Its functions need the context to be current, and streams to be valid.
 pub(crate) struct Order {
-    gpu: &'static Gpu,
-    event: sys::CUevent,
+    event: Event,
     /// The stream that recorded the event last. Unknown once a graph can record it at any time.
     last_stream: Option<u64>,
     captures: Vec<Capture>,
@@ -72,12 +72,7 @@ pub(crate) unsafe fn is_capturing(stream: sys::CUstream) -> Result<bool, Fault> 
 
 impl Order {
     pub(crate) fn new(gpu: &'static Gpu) -> Result<Self, Fault> {
-        let mut event = ptr::null_mut();
-        // SAFETY: writes one handle.
-        unsafe {
-            cu!(cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))
-        }?;
-        Ok(Self { gpu, event, last_stream: None, captures: Vec::new() })
+        Ok(Self { event: Event::new(gpu)?, last_stream: None, captures: Vec::new() })
     }
 
     /// Makes `stream` wait for the call before the one that is about to be put on it.
@@ -92,12 +87,16 @@ impl Order {
                 let mut id = 0;
                 cu!(cuStreamGetId(stream, &mut id))?;
                 let same = self.last_stream.replace(id) == Some(id) && self.captures.is_empty();
-                return if same { Ok(()) } else { cu!(cuStreamWaitEvent(stream, self.event, 0)) };
+                return if same {
+                    Ok(())
+                } else {
+                    cu!(cuStreamWaitEvent(stream, self.event.raw, 0))
+                };
             };
             match self.captures.iter_mut().find(|capture| capture.id == now.id) {
                 None => cu!(cuStreamWaitEvent(
                     stream,
-                    self.event,
+                    self.event.raw,
                     sys::CUevent_wait_flags::CU_EVENT_WAIT_EXTERNAL as u32
                 )),
                 Some(Capture { tail, .. }) if *tail == now.tail => Ok(()),
@@ -125,7 +124,7 @@ impl Order {
             let Some(Capturing { id, graph, tail }) =
                 captured.then(|| capturing(stream)).transpose()?.flatten()
             else {
-                return cu!(cuEventRecord(self.event, stream));
+                return cu!(cuEventRecord(self.event.raw, stream));
             };
             if let Some(capture) = self.captures.iter_mut().find(|capture| capture.id == id) {
                 capture.tail.iter().try_for_each(|old| {
@@ -143,7 +142,7 @@ impl Order {
                 graph,
                 tail.as_ptr(),
                 tail.len(),
-                self.event
+                self.event.raw
             ))?;
             self.captures.truncate(CAPTURES_REMEMBERED - 1);
             self.captures.insert(0, Capture { id, tail, record });
@@ -153,19 +152,54 @@ impl Order {
 
     /// Whether every call that was enqueued, or replayed, has run.
     pub(crate) fn is_idle(&self) -> Result<bool, Fault> {
-        let _relaxed = RelaxedCapture::enter()?;
+        self.event.has_passed()
+    }
+}
+
+pub struct Event {
+    gpu: &'static Gpu,
+    raw: sys::CUevent,
+}
+
+// SAFETY: the driver's handles work from any thread.
+unsafe impl Send for Event {}
+
+impl Event {
+    fn new(gpu: &'static Gpu) -> Result<Self, Fault> {
+        let (_current, mut raw) = (gpu.enter()?, ptr::null_mut());
+        // SAFETY: writes one handle.
+        unsafe { cu!(cuEventCreate(&mut raw, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32)) }
+            .map(|()| Self { gpu, raw })
+    }
+
+    /// An event that follows what is on `stream`, which must be valid.
+    pub(crate) unsafe fn after(gpu: &'static Gpu, stream: *mut c_void) -> Result<Self, Fault> {
+        let (_current, event) = (gpu.enter()?, Self::new(gpu)?);
+        // SAFETY: the caller vouches for the stream.
+        unsafe { cu!(cuEventRecord(event.raw, stream.cast())) }.map(|()| event)
+    }
+
+    /// Makes `stream`, which must be valid, wait for the event.
+    pub(crate) unsafe fn hold(&self, stream: *mut c_void) -> Result<(), Fault> {
+        let _current = self.gpu.enter()?;
+        // SAFETY: the caller vouches for the stream.
+        unsafe { cu!(cuStreamWaitEvent(stream.cast(), self.raw, 0)) }
+    }
+
+    pub fn has_passed(&self) -> Result<bool, Fault> {
+        let _guards = (self.gpu.enter()?, RelaxedCapture::enter()?);
         // SAFETY: the event is ours.
-        match unsafe { sys::cuEventQuery(self.event) } {
+        match unsafe { sys::cuEventQuery(self.raw) } {
             sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
             result => check("cuEventQuery", result).map(|()| true),
         }
     }
 }
 
-impl Drop for Order {
+impl Drop for Event {
     fn drop(&mut self) {
         let _current = self.gpu.enter();
-        // SAFETY: the event is ours.
-        let _ = unsafe { sys::cuEventDestroy_v2(self.event) };
+        // SAFETY: the event is ours, and the driver keeps it for whatever still waits for it.
+        let _ = unsafe { sys::cuEventDestroy_v2(self.raw) };
     }
 }

@@ -28,8 +28,7 @@ pub(crate) struct Swap {
 pub(crate) enum Swapped {
     Waiting(Rank),
     Mapped(Vec<Arena>),
-    /// With the reason.
-    Unreachable(String),
+    Unreachable,
 }
 
 /// Reads `peer`'s next parcel, if it has come.
@@ -134,9 +133,10 @@ impl Swap {
             }
             self.votes_read += 1;
         }
-        Ok(self.obstacle.take().map_or_else(
-            || Swapped::Mapped(std::mem::take(&mut self.arenas)),
-            Swapped::Unreachable,
-        ))
+        let Some(obstacle) = &self.obstacle else {
+            return Ok(Swapped::Mapped(std::mem::take(&mut self.arenas)));
+        };
+        log!(Info, P2p, rank, "{obstacle}");
+        Ok(Swapped::Unreachable)
     }
 }

@@ -1,4 +1,5 @@
-//! Streams, memory and graphs: what a caller brings, for the tests and the benchmark.
+//! Streams, memory and graphs: what a caller brings, for the tests and the benchmark, and for
+//! the little that the library needs itself.
 
 use std::ffi::c_void;
 use std::ptr;
@@ -6,7 +7,7 @@ use std::ptr;
 use allring_plan::Fault;
 
 use crate::Gpu;
-use crate::driver::{cu, sys};
+use crate::driver::{RelaxedCapture, cu, sys};
 
 /// Runs driver calls with `$gpu`'s context current.
 macro_rules! on {
@@ -137,6 +138,7 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
+        let _relaxed = RelaxedCapture::enter();
         // SAFETY: the allocation is ours.
         let _ = unsafe { on!(self.gpu, cuMemFree_v2(self.start)) };
     }

@@ -39,6 +39,10 @@ impl Signature {
         self.field(1)
     }
 
+    pub fn operator(&self) -> Option<Operator> {
+        self.field(2)
+    }
+
     fn field<K: Keyword>(&self, byte: usize) -> Option<K> {
         K::ALL.get(usize::from(self.kind.to_le_bytes()[byte])).copied()
     }
@@ -48,11 +52,15 @@ impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { sequence, count, kind, detail } = *self;
         let (Some(collective), Some(data_type), Some(operator)) =
-            (self.collective(), self.data_type(), self.field::<Operator>(2))
+            (self.collective(), self.data_type(), self.operator())
         else {
             return write!(f, "#{sequence} unknown call {kind:#x}");
         };
-        write!(f, "#{sequence} {collective}")?;
+        // A call that has not been numbered yet has sequence 0.
+        if sequence != 0 {
+            write!(f, "#{sequence} ")?;
+        }
+        write!(f, "{collective}")?;
         if matches!(collective, Collective::Barrier | Collective::Split) {
             return Ok(());
         }

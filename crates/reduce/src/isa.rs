@@ -56,6 +56,13 @@ pub(crate) trait Isa {
     unsafe fn binary<L: BinaryLoop>(left: *const u8, right: *const u8, to: *mut u8, count: usize);
     unsafe fn unary<L: UnaryLoop>(from: *const u8, to: *mut u8, count: usize, argument: u64);
 
+    /// Stores a batch at `to`, which is aligned to 32 bytes, past the cache where the set can.
+    #[inline(always)]
+    unsafe fn stream<T>(to: *mut u8, batch: Batch<T>) {
+        // SAFETY: the caller vouches for `to`.
+        unsafe { to.cast::<Batch<T>>().write_unaligned(batch) }
+    }
+
     #[inline(always)]
     unsafe fn widen_f16(stored: Batch<u16>) -> Batch<f32> {
         map(stored, F16::widen)
@@ -129,10 +136,28 @@ pub(crate) mod x86 {
         };
     }
 
+    macro_rules! streaming {
+        () => {
+            #[inline(always)]
+            unsafe fn stream<T>(to: *mut u8, batch: Batch<T>) {
+                for index in 0..size_of::<Batch<T>>() / 32 {
+                    // SAFETY: a batch is whole registers, and the caller vouches for `to` and the set.
+                    unsafe {
+                        _mm256_stream_si256(
+                            to.cast::<__m256i>().add(index),
+                            batch.as_ptr().cast::<__m256i>().add(index).read_unaligned(),
+                        )
+                    };
+                }
+            }
+        };
+    }
+
     pub(crate) struct Avx2;
 
     impl Isa for Avx2 {
         loops!(#[target_feature(enable = "avx2,f16c")]);
+        streaming!();
         f16_conversions!(4, __m128i, __m256, _mm256_cvtph_ps, _mm256_cvtps_ph);
     }
 
@@ -140,6 +165,7 @@ pub(crate) mod x86 {
 
     impl Isa for Avx512 {
         loops!(#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]);
+        streaming!();
         f16_conversions!(2, __m256i, __m512, _mm512_cvtph_ps, _mm512_cvtps_ph);
     }
 }

@@ -35,10 +35,11 @@ unsafe fn store<C: Codec, T>(base: *mut u8, index: usize, value: T) {
     unsafe { base.cast::<C::Stored>().add(index).cast::<T>().write_unaligned(value) }
 }
 
-struct Zip<From, To, O>(PhantomData<(From, To, O)>);
+/// With `STREAM`, `to` must be aligned to a cache line, and a fence must follow.
+struct Zip<From, To, O, const STREAM: bool = false>(PhantomData<(From, To, O)>);
 
-impl<From: Codec, To: Codec<Wide = From::Wide>, O: Combine<From::Wide>> BinaryLoop
-    for Zip<From, To, O>
+impl<From: Codec, To: Codec<Wide = From::Wide>, O: Combine<From::Wide>, const STREAM: bool>
+    BinaryLoop for Zip<From, To, O, STREAM>
 {
     #[inline(always)]
     unsafe fn run<I: Isa>(left: *const u8, right: *const u8, to: *mut u8, count: usize) {
@@ -51,7 +52,11 @@ impl<From: Codec, To: Codec<Wide = From::Wide>, O: Combine<From::Wide>> BinaryLo
                 for lane in 0..LANES {
                     result[lane] = O::combine(result[lane], other[lane]);
                 }
-                store::<To, _>(to, index, To::narrow_batch::<I>(result));
+                let result = To::narrow_batch::<I>(result);
+                match STREAM {
+                    true => I::stream(to.add(index * size_of::<To::Stored>()), result),
+                    false => store::<To, _>(to, index, result),
+                }
             }
             index += LANES;
         }
@@ -113,6 +118,8 @@ pub(crate) type Unary = unsafe fn(*const u8, *mut u8, usize, u64);
 pub(crate) struct Kernels {
     /// By whether the sources are accumulators, then whether the result is.
     pub combine: [[Binary; 2]; 2],
+    /// Elements to elements, past the cache.
+    pub combine_streaming: Binary,
     pub widen: Unary,
     pub widen_and_scale: Unary,
     pub narrow: Unary,
@@ -129,6 +136,7 @@ fn table<I: Isa, C: Codec, O: Combine<C::Wide>>() -> &'static Kernels {
                     I::binary::<Zip<Plain<C::Wide>, Plain<C::Wide>, O>>,
                 ],
             ],
+            combine_streaming: I::binary::<Zip<C, C, O, true>>,
             widen: I::unary::<Map<C, Plain<C::Wide>, CONVERT>>,
             widen_and_scale: I::unary::<Map<C, Plain<C::Wide>, SCALE>>,
             narrow: I::unary::<Map<Plain<C::Wide>, C, CONVERT>>,

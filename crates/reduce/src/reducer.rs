@@ -86,20 +86,40 @@ impl Reducer {
     #[inline]
     pub unsafe fn reduce(&self, operands: &[Operand], target: Target, count: usize) {
         let _mode = DefaultFloatMode::enter();
-        match operands {
+        let (left, right) = match operands {
             [left, right]
                 if left.encoding == right.encoding
                     && left.encoding != Encoding::Unscaled
-                    && !(target.streaming || self.divides(target)) =>
+                    && !self.divides(target) =>
             {
-                let wide = left.encoding == Encoding::Accumulator;
-                let combine = self.kernels.combine[usize::from(wide)][usize::from(target.wide)];
-                // SAFETY: the caller's requirements are the same.
-                unsafe { combine(left.data, right.data, target.data, count) }
+                (left, right)
             }
             // SAFETY: the caller's requirements are the same.
-            _ => unsafe { self.reduce_in_strips(operands, target, count) },
+            _ => return unsafe { self.reduce_in_strips(operands, target, count) },
+        };
+        let wide = left.encoding == Encoding::Accumulator;
+        let combine = self.kernels.combine[usize::from(wide)][usize::from(target.wide)];
+        let mut cached = count;
+        if target.streaming
+            && !wide
+            && !target.wide
+            && target.data.addr().is_multiple_of(self.size(false))
+        {
+            let skip = target.data.align_offset(streaming::LINE).min(count * self.size(false));
+            cached = skip / self.size(false);
+            // SAFETY: the rest of each range starts `skip` bytes in, where the target is aligned.
+            unsafe {
+                (self.kernels.combine_streaming)(
+                    left.data.add(skip),
+                    right.data.add(skip),
+                    target.data.add(skip),
+                    count - cached,
+                )
+            };
+            streaming::fence();
         }
+        // SAFETY: the caller's requirements are the same.
+        unsafe { combine(left.data, right.data, target.data, cached) }
     }
 
     fn divides(&self, target: Target) -> bool {

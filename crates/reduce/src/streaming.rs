@@ -1,5 +1,5 @@
 //! Copies that bypass the cache. Writing a buffer larger than the cache this way saves reading it
-//! first, and leaves the staging memory cached.
+//! first, and leaves the staging memory cached. Also a copy for memory that another core has cached.
 
 use std::ptr::copy_nonoverlapping;
 
@@ -45,6 +45,35 @@ pub(crate) unsafe fn copy_unfenced(from: *const u8, to: *mut u8, bytes: usize) {
 /// As for `copy_nonoverlapping`.
 #[cfg(not(target_arch = "x86_64"))]
 pub(crate) unsafe fn copy_unfenced(from: *const u8, to: *mut u8, bytes: usize) {
+    // SAFETY: the caller's requirements are the same.
+    unsafe { copy_nonoverlapping(from, to, bytes) }
+}
+
+/// Like [`copy_nonoverlapping`], for a destination that another core has just read. Taking each line back
+/// is slow, so this asks for them well ahead.
+///
+/// # Safety
+/// As for `copy_nonoverlapping`.
+pub unsafe fn copy_reclaiming(from: *const u8, to: *mut u8, bytes: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        #[target_feature(enable = "avx2")]
+        unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize) {
+            const AHEAD: usize = 1024;
+            let early = bytes.saturating_sub(AHEAD) / LINE * LINE;
+            // SAFETY: every access is within `bytes`, and a prefetch changes nothing.
+            unsafe {
+                for line in 0..early / LINE {
+                    let (from, to) = (from.add(line * LINE), to.add(line * LINE));
+                    std::arch::asm!("prefetchw [{}]", in(reg) to.add(AHEAD), options(nostack, preserves_flags, readonly));
+                    copy_nonoverlapping(from, to, LINE);
+                }
+                copy_nonoverlapping(from.add(early), to.add(early), bytes - early);
+            }
+        }
+        // SAFETY: the processor has AVX2, and the caller's requirements are the same.
+        return unsafe { copy(from, to, bytes) };
+    }
     // SAFETY: the caller's requirements are the same.
     unsafe { copy_nonoverlapping(from, to, bytes) }
 }

@@ -1,5 +1,6 @@
 //! Links: ordered, reliable, two-way message channels between two ranks. No call on a link blocks.
 
+mod loopback;
 pub mod shm;
 mod tcp;
 mod wait;
@@ -7,8 +8,9 @@ mod wait;
 use std::io;
 
 use allring_plan::Signature;
+pub use loopback::LoopbackLink;
 pub use tcp::TcpLink;
-pub use wait::{Backoff, Interest};
+pub use wait::{Backoff, Interest, Waiter};
 
 /// A received message. Its payload stays readable until [`Link::release`].
 #[derive(Clone, Copy, Debug)]
@@ -41,7 +43,12 @@ pub trait Link: Send {
     ///
     /// # Safety
     /// `payload` must be readable for `len` bytes, outside the reserved room.
-    unsafe fn send(&mut self, signature: &Signature, payload: *const u8, len: usize) -> io::Result<()>;
+    unsafe fn send(
+        &mut self,
+        signature: &Signature,
+        payload: *const u8,
+        len: usize,
+    ) -> io::Result<()>;
 
     /// Pushes committed messages on, and says whether the link needs no more calls to deliver them.
     fn flush(&mut self) -> io::Result<bool>;

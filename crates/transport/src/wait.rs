@@ -63,6 +63,31 @@ impl Backoff {
     }
 }
 
+/// Paces a loop that polls links.
+pub struct Waiter {
+    backoff: Backoff,
+    /// Links must be polled once more between watching them and sleeping.
+    armed: Option<Interest>,
+}
+
+impl Waiter {
+    #[inline]
+    pub fn new(crowded: bool) -> Self {
+        Self { backoff: Backoff::new(crowded), armed: None }
+    }
+
+    /// `prepare` is called when the next fruitless poll will be followed by a sleep.
+    #[inline]
+    pub fn after_poll(&mut self, moved: bool, prepare: impl FnOnce(&mut Interest)) {
+        match self.armed.take() {
+            _ if moved => self.backoff.reset(),
+            Some(interest) => interest.sleep(self.backoff.waited()),
+            None if self.backoff.pause() => {}
+            None => prepare(self.armed.insert(Interest::default())),
+        }
+    }
+}
+
 /// What should end a sleep.
 #[derive(Default)]
 pub struct Interest {

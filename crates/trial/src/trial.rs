@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use allring::{Call, Communicator, Op, Scalar};
+use allring::{Call, Communicator, Op, Outcome, Scalar};
 
 use crate::device::Memory;
 use crate::{Case, Collective, Device, Failure, Operator};
@@ -154,11 +154,11 @@ impl<'d> Trial<'d> {
     }
 
     /// Makes the call once, and fails unless the result is right to the bit.
-    pub fn run(&mut self, comm: &Communicator) -> Result<(), Failure> {
-        comm.run(self.call())?;
+    pub fn run(&mut self, comm: &Communicator) -> Result<Outcome, Failure> {
+        let outcome = comm.run(self.call())?;
         self.device.finish(comm)?;
         match self.wrong()? {
-            0 => Ok(()),
+            0 => Ok(outcome),
             wrong => {
                 Err(format!("rank {}: {wrong} wrong elements in {:?}", comm.rank(), self.case)
                     .into())

@@ -8,7 +8,7 @@ use allring_control::Medium;
 use allring_log::log;
 use allring_plan::{ErrorKind, Fault, Rank, Transport, message_limit};
 use allring_transport::shm::ShmLink;
-use allring_transport::{Direction, Interest, Link, Message, TcpLink};
+use allring_transport::{Direction, Interest, Link, LoopbackLink, Message, TcpLink};
 
 use crate::member::Member;
 
@@ -20,6 +20,10 @@ const GRACE: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Lane {
     Collective,
+    Mail,
+    /// CUDA calls that pass through host memory.
+    RelayedCollective,
+    RelayedMail,
 }
 
 #[derive(Default)]
@@ -57,6 +61,10 @@ impl Links {
 
     #[cold]
     fn try_to_open(&mut self, member: &Member, peer: Rank) -> Result<bool, Fault> {
+        if peer == member.rank() {
+            self.slots[peer].link = Some(Box::<LoopbackLink>::default());
+            return Ok(true);
+        }
         let transport = member.topology.transport(member.rank(), peer);
         let medium = if transport == Transport::Shm { Medium::Memory } else { Medium::Socket };
         match member.group.link(peer, self.lane as u8, medium) {

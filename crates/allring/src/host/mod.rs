@@ -1,24 +1,29 @@
 //! Collectives on host memory: picks a schedule, and runs it over links.
 
 mod links;
+mod mail;
 mod patience;
 mod planner;
 mod run;
 mod short;
 mod step;
 
+use std::collections::VecDeque;
+use std::sync::Arc;
+
 use allring_control::Cause;
 use allring_log::log;
 use allring_plan::Cursor;
-use allring_transport::{Backoff, Interest};
-pub(crate) use links::close_untaken_links;
-use links::{Lane, Links};
+use allring_transport::{Interest, Waiter};
+pub(crate) use links::{Lane, Links, close_untaken_links};
+pub(crate) use mail::Mailroom;
 pub(crate) use patience::Patience;
 use planner::Planner;
 use run::Run;
 use step::Workspace;
 
-use crate::Algorithm;
+use crate::Outcome;
+use crate::completion::{Completion, Finished, Verdict};
 use crate::job::Job;
 use crate::member::Member;
 
@@ -36,17 +41,32 @@ pub(crate) struct Engine {
     links: Links,
     workspace: Workspace,
     calls: u64,
-    last_algorithm: Option<Algorithm>,
+    /// Posted jobs, in order. The first has a run once it has begun.
+    queue: VecDeque<(Job, Arc<Completion>)>,
+    current: Option<Run>,
 }
 
 impl Engine {
-    pub(crate) fn new(member: &Member) -> Self {
-        let (planner, links) = (Planner::new(member), Links::new(member, Lane::Collective));
-        Self { planner, links, workspace: Workspace::default(), calls: 0, last_algorithm: None }
+    pub(crate) fn new(member: &Member, lane: Lane) -> Self {
+        let (planner, links) = (Planner::new(member), Links::new(member, lane));
+        Self {
+            planner,
+            links,
+            workspace: Workspace::default(),
+            calls: 0,
+            queue: VecDeque::new(),
+            current: None,
+        }
     }
 
-    pub(crate) fn last_algorithm(&self) -> Option<Algorithm> {
-        self.last_algorithm
+    #[inline]
+    pub(crate) fn is_idle(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    #[inline]
+    fn outcome(&self, plan: usize) -> Outcome {
+        Outcome { source: None, algorithm: Some(self.planner.plan(plan).algorithm) }
     }
 
     /// Gives the job its sequence number, and returns the index of its plan.
@@ -57,7 +77,6 @@ impl Engine {
         job.signature.sequence = self.calls;
         let plan = self.planner.choose(member, job).map_err(|fault| member.group.revoke(fault))?;
         let algorithm = self.planner.plan(plan).algorithm;
-        self.last_algorithm = Some(algorithm);
         log!(Trace, Coll, member.rank(), "{} by {algorithm}", job.signature);
         Ok(plan)
     }
@@ -83,12 +102,12 @@ impl Engine {
             .map_err(|fault| member.group.revoke(fault))
     }
 
-    /// Makes a blocking call.
+    /// Makes a blocking call. The engine must be idle.
     #[inline(always)]
-    pub(crate) fn run(&mut self, member: &Member, job: &mut Job) -> Result<(), Cause> {
+    pub(crate) fn run(&mut self, member: &Member, job: &mut Job) -> Verdict {
         let plan = self.admit(member, job)?;
         let Self { planner, links, workspace, .. } = self;
-        match short::try_one_shot(
+        if let Some(cursor) = short::try_one_shot(
             job,
             planner.plan(plan),
             planner,
@@ -96,9 +115,9 @@ impl Engine {
             &mut workspace.operands,
             member,
         ) {
-            None => Ok(()),
-            Some(cursor) => self.drive(member, job, plan, cursor),
+            self.drive(member, job, plan, cursor)?;
         }
+        Ok(self.outcome(plan))
     }
 
     /// Loops over the state machine, on the caller's thread.
@@ -111,27 +130,52 @@ impl Engine {
         from: Cursor,
     ) -> Result<(), Cause> {
         let mut run = self.start(member, job, plan, from)?;
-        let mut backoff = Backoff::new(member.crowded);
-        let mut patience = Patience::default();
-        let mut armed: Option<Interest> = None;
+        let mut waiter = Waiter::new(member.crowded);
         loop {
-            match self.poll(member, &mut run)? {
-                Progress::Done => return Ok(()),
-                Progress::Moved => {
-                    backoff.reset();
-                    armed = None;
-                }
-                Progress::Stuck => match armed.take() {
-                    Some(interest) => interest.sleep(backoff.waited()),
-                    None if backoff.pause() => {}
-                    None => {
-                        let awaited =
-                            self.links.prepare_to_sleep(member, armed.insert(Interest::default()));
-                        patience.check(member, &run.job.signature, &awaited)?;
-                    }
-                },
+            let progress = self.poll(member, &mut run)?;
+            if progress == Progress::Done {
+                return Ok(());
             }
             member.check()?;
+            waiter.after_poll(progress == Progress::Moved, |interest| {
+                run.prepare_to_sleep(&mut self.links, member, interest)
+            });
+        }
+    }
+
+    pub(crate) fn post(&mut self, job: Job, completion: Arc<Completion>) {
+        self.queue.push_back((job, completion));
+    }
+
+    /// Runs posted jobs until one has to wait, and says whether that one moved.
+    pub(crate) fn progress(&mut self, member: &Member, finished: &mut Finished) -> bool {
+        while let Some((mut job, completion)) = self.queue.pop_front() {
+            match self.resume(member, &mut job) {
+                Ok((Progress::Done, run)) => finished.add(completion, Ok(self.outcome(run.plan))),
+                Err(cause) => finished.add(completion, Err(cause)),
+                Ok((progress, run)) => {
+                    self.current = Some(run);
+                    self.queue.push_front((job, completion));
+                    return progress == Progress::Moved;
+                }
+            }
+        }
+        false
+    }
+
+    fn resume(&mut self, member: &Member, job: &mut Job) -> Result<(Progress, Run), Cause> {
+        let mut run = match self.current.take() {
+            Some(run) => member.check().map(|()| run)?,
+            None => self
+                .admit(member, job)
+                .and_then(|plan| self.start(member, job, plan, Cursor::default()))?,
+        };
+        Ok((self.poll(member, &mut run)?, run))
+    }
+
+    pub(crate) fn prepare_to_sleep(&mut self, member: &Member, interest: &mut Interest) {
+        if let Some(run) = &mut self.current {
+            run.prepare_to_sleep(&mut self.links, member, interest);
         }
     }
 }

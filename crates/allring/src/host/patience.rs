@@ -2,9 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use allring_control::Cause;
 use allring_log::log;
-use allring_plan::{ErrorKind, Fault, Rank, Signature, name_ranks};
+use allring_plan::{ErrorKind, Fault, Rank, name_ranks};
 
 use crate::member::Member;
 
@@ -18,29 +17,23 @@ pub(crate) struct Patience {
 }
 
 impl Patience {
+    /// Revokes the communicator at the deadline. No ranks in `awaited` means any rank.
     pub(crate) fn check(
         &mut self,
         member: &Member,
-        call: &Signature,
+        call: impl std::fmt::Display,
         awaited: &[Rank],
-    ) -> Result<(), Cause> {
+    ) {
         let waited = self.since.get_or_insert_with(Instant::now).elapsed();
         let timeout = member.settings.timeout;
+        let whom = || if awaited.is_empty() { "any rank".into() } else { name_ranks(awaited) };
         if waited >= timeout {
-            let text =
-                format!("{call} timed out after {timeout:?}, waiting for {}", name_ranks(awaited));
-            let fault = Fault::new(ErrorKind::Timeout, text).blaming(awaited.iter().copied());
-            return Err(member.group.revoke(fault));
+            let text = format!("{call} timed out after {timeout:?}, waiting for {}", whom());
+            member
+                .group
+                .revoke(Fault::new(ErrorKind::Timeout, text).blaming(awaited.iter().copied()));
+        } else if waited >= WARN_AFTER && !std::mem::replace(&mut self.warned, true) {
+            log!(Warn, Coll, member.rank(), "{call} has waited {WARN_AFTER:?} for {}", whom());
         }
-        if waited >= WARN_AFTER && !std::mem::replace(&mut self.warned, true) {
-            log!(
-                Warn,
-                Coll,
-                member.rank(),
-                "{call} has waited {WARN_AFTER:?} for {}",
-                name_ranks(awaited)
-            );
-        }
-        Ok(())
     }
 }

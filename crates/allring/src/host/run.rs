@@ -2,11 +2,12 @@
 
 use allring_plan::{Cursor, Fault, Form, Layout, Operator};
 use allring_reduce::Reducer;
+use allring_transport::Interest;
 
-use super::Progress;
 use super::links::Links;
 use super::planner::{Plan, Planner};
 use super::step::Workspace;
+use super::{Patience, Progress};
 use crate::job::Job;
 use crate::member::Member;
 
@@ -27,6 +28,7 @@ pub(super) struct Run {
     tiles: usize,
     cursor: Cursor,
     connected: bool,
+    patience: Patience,
 }
 
 impl Run {
@@ -53,7 +55,8 @@ impl Run {
         .ok_or_else(|| {
             Fault::invalid(format!("{} is not defined for {}", job.operator, job.data_type))
         })?;
-        let wide_partials = planner.is_ordered(&job);
+        // A scaled leaf that was rounded for the trip would differ from the one that its sender keeps.
+        let wide_partials = planner.is_ordered(&job) || job.operator == Operator::PreMulSum;
         let widest = reducer.size(wide_partials);
         let longest = job.layout.longest();
         // Every rank cuts tiles alike. Small calls are spared the divisions.
@@ -80,6 +83,7 @@ impl Run {
             tiles,
             cursor,
             connected: false,
+            patience: Patience::default(),
         })
     }
 
@@ -87,10 +91,20 @@ impl Run {
     #[inline]
     pub(super) fn is_wide(&self, form: Form) -> bool {
         match form {
-            Form::Leaf => self.wide_partials && self.job.operator == Operator::PreMulSum,
+            Form::Leaf => self.job.operator == Operator::PreMulSum,
             Form::Partial => self.wide_partials,
             Form::Finished => false,
         }
+    }
+
+    pub(super) fn prepare_to_sleep(
+        &mut self,
+        links: &mut Links,
+        member: &Member,
+        interest: &mut Interest,
+    ) {
+        let awaited = links.prepare_to_sleep(member, interest);
+        self.patience.check(member, self.job.signature, &awaited);
     }
 
     /// Runs steps until one has to wait. Never blocks.

@@ -25,7 +25,7 @@ pub(super) fn try_one_shot(
     member: &Member,
 ) -> Option<Cursor> {
     let (at_start, after_sending) = (Some(Cursor::default()), Some(Cursor { step: 1, tile: 0 }));
-    let (count, bytes) = (job.signature.count as usize, job.bytes);
+    let (count, bytes) = (job.lens[0], job.bytes);
     let [_, combining] = &plan.schedule.steps[..] else { return at_start };
     let one_message =
         count.saturating_mul(job.data_type.accumulator().size()) <= planner.message_limit;
@@ -44,9 +44,11 @@ pub(super) fn try_one_shot(
     if !plan.peers.iter().all(|&peer| links.has_room(peer, bytes)) {
         return at_start;
     }
+    // An empty input may be null.
+    let input = if bytes == 0 { std::ptr::dangling() } else { job.input };
     for &peer in &plan.peers {
         // SAFETY: the input has `bytes` bytes.
-        links.commit(peer, |link| unsafe { link.send(&job.signature, job.input, bytes) });
+        links.commit(peer, |link| unsafe { link.send(&job.signature, input, bytes) });
     }
 
     operands.clear();

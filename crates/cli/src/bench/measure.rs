@@ -91,8 +91,7 @@ impl<'a> Bench<'a> {
             Some(calls) => self.batch(&mut trial, calls)? / f64::from(calls),
             None => self.median_time(&mut trial)?,
         };
-        self.comm.run(trial.call())?;
-        let algorithm = self.comm.last_algorithm().filter(|_| self.device.stream().is_none());
+        let algorithm = self.comm.run(trial.call())?.algorithm;
         self.device.finish(self.comm)?;
 
         // Checked on other data than was timed, so that a stale result cannot pass.
@@ -123,8 +122,11 @@ impl<'a> Bench<'a> {
 
     /// The seconds that the slowest rank takes for `calls` calls, back to back.
     fn batch(&self, trial: &mut Trial<'_>, calls: u32) -> Result<f64, Failure> {
-        let mut enqueue =
-            || (0..calls).try_for_each(|_| self.comm.run(trial.call())).map_err(Failure::from);
+        let mut enqueue = || {
+            (0..calls)
+                .try_for_each(|_| self.comm.run(trial.call()).map(drop))
+                .map_err(Failure::from)
+        };
         let stream = self.device.stream();
         let graph = stream
             .filter(|_| self.arguments.graph)

@@ -83,6 +83,41 @@ impl Group {
         &self.shared.cards[self.health.members[rank]]
     }
 
+    /// The cards of all ranks that met, members of this group or not.
+    pub fn all_cards(&self) -> &[Card] {
+        &self.shared.cards
+    }
+
+    /// An id that no other group of this job has, or will be offered.
+    pub fn fresh_id(&self) -> GroupId {
+        let mut desk = lock(&self.shared.desk);
+        desk.ids_proposed += 1;
+        desk.ids_proposed * self.shared.cards.len() as u64 + self.shared.rank as u64
+    }
+
+    /// The group of `ranks`, in that order. All of them must make it with the same id.
+    pub fn subgroup(&self, id: GroupId, ranks: &[Rank]) -> Self {
+        Self::new(&self.shared, id, ranks.iter().map(|&rank| self.health.members[rank]).collect())
+    }
+
+    /// Equal for the ranks of this group, and for no other group that exists at the same time.
+    pub fn identity(&self) -> (std::net::SocketAddr, GroupId) {
+        (self.card(0).tcp, self.id)
+    }
+
+    /// The peers that have opened a link on `lane` which we have not taken.
+    pub fn offered_links(&self, lane: u8) -> Vec<Rank> {
+        let desk = lock(&self.shared.desk);
+        let ready = desk.links.iter().filter(|(key, state)| {
+            (key.group, key.lane) == (self.id, lane) && matches!(state, LinkState::Ready(_))
+        });
+        ready
+            .filter_map(|(key, _)| {
+                self.health.members.iter().position(|&member| member == key.peer)
+            })
+            .collect()
+    }
+
     /// Why the group was revoked, if it was.
     #[inline]
     pub fn cause(&self) -> Option<&Cause> {

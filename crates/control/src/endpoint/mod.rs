@@ -1,12 +1,14 @@
 //! One rank's presence in a job: its listeners, its control connections and the thread that serves
 //! them. The communicators that are split from one init share it.
 
+mod exit;
 mod group;
 mod service;
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -78,6 +80,7 @@ enum Command {
 #[derive(Default)]
 struct Desk {
     commands: Vec<Command>,
+    ids_proposed: u64,
     groups: HashMap<GroupId, Arc<Health>>,
     closed: HashSet<GroupId>,
     early_causes: HashMap<GroupId, Cause>,
@@ -92,6 +95,8 @@ struct Shared {
     peer_timeout: Duration,
     desk: Mutex<Desk>,
     waker: Waker,
+    /// The service thread has said goodbye.
+    left: AtomicBool,
 }
 
 impl Shared {
@@ -113,8 +118,15 @@ impl Endpoint {
         let Meeting { rank, cards, secret, listeners } = meeting;
         let attempt = || {
             let (board, waker) = Switchboard::new(secret, listeners)?;
-            let shared =
-                Arc::new(Shared { rank, cards, peer_timeout, desk: Mutex::default(), waker });
+            let shared = Arc::new(Shared {
+                rank,
+                cards,
+                peer_timeout,
+                desk: Mutex::default(),
+                waker,
+                left: false.into(),
+            });
+            exit::remember(&shared);
             let service = Service::new(Arc::clone(&shared), board);
             let thread = std::thread::Builder::new().name("allring-control".into());
             io::Result::Ok(Self { shared, thread: Some(thread.spawn(move || service.run())?) })

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::Release;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -20,6 +21,9 @@ const WATCH_EVERY: Duration = Duration::from_millis(10);
 const REDIAL_AFTER: Duration = Duration::from_millis(20);
 /// The longest that leaving waits for its goodbye to be written.
 const GOODBYE_PATIENCE: Duration = Duration::from_millis(50);
+
+/// How much longer it waits for a peer on another host to confirm: enough for TCP to send it again.
+const RETRANSMISSION: Duration = Duration::from_millis(300);
 
 #[derive(Clone, Copy)]
 enum Want {
@@ -108,6 +112,11 @@ impl Service {
         while !self.board.flushed() && Instant::now() < deadline {
             self.board.wait(Duration::from_millis(1));
         }
+        self.board.hang_up();
+        while self.board.has_network_lines() && Instant::now() < deadline + RETRANSMISSION {
+            self.board.wait(Duration::from_millis(1));
+        }
+        self.shared.left.store(true, Release);
     }
 
     fn owes_a_reason(&self) -> bool {

@@ -6,7 +6,7 @@
 
 use std::time::Instant;
 
-use allring_reduce::copy_streaming;
+use allring_reduce::{copy_reclaiming, copy_streaming};
 
 /// Shorter payloads always go through the cache.
 const SHORTEST: usize = 16 << 10;
@@ -31,7 +31,15 @@ pub(super) struct Copier {
 
 impl Copier {
     pub(super) fn new(lap_bytes: usize) -> Self {
-        Self { lap_bytes, streaming: false, costs: [0.0; 2], laps: 0, copies: 0, bytes: 0, best: f32::MAX }
+        Self {
+            lap_bytes,
+            streaming: false,
+            costs: [0.0; 2],
+            laps: 0,
+            copies: 0,
+            bytes: 0,
+            best: f32::MAX,
+        }
     }
 
     /// # Safety
@@ -42,9 +50,10 @@ impl Copier {
         let start = timed.then(Instant::now);
         // SAFETY: the caller's requirements are the same.
         unsafe {
-            match self.streaming && len >= SHORTEST {
+            match self.streaming {
+                _ if len < SHORTEST => to.copy_from_nonoverlapping(from, len),
                 true => copy_streaming(from, to, len),
-                false => to.copy_from_nonoverlapping(from, len),
+                false => copy_reclaiming(from, to, len),
             }
         }
         if len >= SHORTEST {
@@ -64,7 +73,8 @@ impl Copier {
         if self.laps > 1 {
             let handicap = if self.streaming { STREAMING_HANDICAP } else { 1.0 };
             self.costs[usize::from(self.streaming)] = self.best * handicap;
-            if (self.costs[1] < self.costs[0]) != self.streaming || self.laps > LAPS_BETWEEN_TRIALS {
+            if (self.costs[1] < self.costs[0]) != self.streaming || self.laps > LAPS_BETWEEN_TRIALS
+            {
                 (self.streaming, self.laps) = (!self.streaming, 0);
             }
         }
@@ -79,7 +89,8 @@ mod tests {
     #[test]
     fn it_follows_whichever_way_is_cheaper_as_that_changes() {
         let mut copier = Copier::new(5 * SHORTEST);
-        for (costs, should_stream) in [([1.0, 2.0], false), ([5.0, 2.0], true), ([1.0, 2.0], false)] {
+        for (costs, should_stream) in [([1.0, 2.0], false), ([5.0, 2.0], true), ([1.0, 2.0], false)]
+        {
             let mut agreed = 0;
             for _ in 0..20_000 {
                 copier.record(SHORTEST, Some(costs[usize::from(copier.streaming)]));

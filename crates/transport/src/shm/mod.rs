@@ -38,7 +38,16 @@ impl ShmLink {
         let side = usize::from(!first);
         let (outgoing, incoming) = (segment.half(side), segment.half(1 - side));
         let (producer, consumer) = (Producer::new(capacity), Consumer::new(capacity));
-        Ok(Self { segment, side, limit, outgoing, incoming, producer, consumer, copier: Copier::new(capacity) })
+        Ok(Self {
+            segment,
+            side,
+            limit,
+            outgoing,
+            incoming,
+            producer,
+            consumer,
+            copier: Copier::new(capacity),
+        })
     }
 
     /// Wakes the peer if it sleeps. There is no fence before the check, so a peer that is just
@@ -78,7 +87,12 @@ impl Link for ShmLink {
         Ok(())
     }
 
-    unsafe fn send(&mut self, signature: &Signature, payload: *const u8, len: usize) -> io::Result<()> {
+    unsafe fn send(
+        &mut self,
+        signature: &Signature,
+        payload: *const u8,
+        len: usize,
+    ) -> io::Result<()> {
         let room = self.reserve(len)?.ok_or(io::ErrorKind::WouldBlock)?;
         // SAFETY: the room holds `len` bytes, and the caller vouches for the payload.
         unsafe { self.copier.copy(payload, room, len) };

@@ -1,0 +1,69 @@
+//! How a posted call's result reaches whoever waits for it.
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::task::Waker;
+
+use allring_control::{Cause, lock};
+
+use crate::Algorithm;
+
+/// What there is to know about a call that succeeded.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// The sender, for a receive on host memory.
+    pub source: Option<usize>,
+    /// The algorithm, for a collective on host memory.
+    pub algorithm: Option<Algorithm>,
+}
+
+pub(crate) type Verdict = Result<Outcome, Cause>;
+
+#[derive(Default)]
+pub(crate) struct Completion {
+    verdict: OnceLock<Verdict>,
+    waker: Mutex<Option<Waker>>,
+    /// The call's buffers, if it owns them. They stay here until it ends, even if its request is dropped.
+    pub buffers: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+impl Completion {
+    /// Once this is set, nothing touches the call's buffers.
+    pub(crate) fn verdict(&self) -> Option<&Verdict> {
+        self.verdict.get()
+    }
+
+    /// As `verdict`, and if there is none yet, `waker` is woken when there is.
+    pub(crate) fn verdict_or_wake(&self, waker: &Waker) -> Option<&Verdict> {
+        *lock(&self.waker) = Some(waker.clone());
+        self.verdict()
+    }
+}
+
+/// Calls that have just ended. Waking a task and freeing buffers run the user's code, so both wait until
+/// this is dropped, outside every lock.
+#[derive(Default)]
+pub(crate) struct Finished(Vec<Arc<Completion>>);
+
+impl Finished {
+    pub(crate) fn add(&mut self, completion: Arc<Completion>, verdict: Verdict) {
+        completion.verdict.get_or_init(|| verdict);
+        self.0.push(completion);
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
+    }
+}
+
+impl Drop for Finished {
+    fn drop(&mut self) {
+        for completion in self.0.drain(..) {
+            let waker = lock(&completion.waker).take();
+            // Unwinding from here could free the borrowed buffers of calls that are still running.
+            let _ = catch_unwind(AssertUnwindSafe(|| (waker.map(Waker::wake), drop(completion))));
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! Host threads that carry CUDA calls to peers which the GPU cannot reach. Kernels say what to do through
+//! pinned memory, so a graph replay needs nothing of the caller.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread::JoinHandle;
+
+use allring_control::Cause;
+use allring_cuda::{PipePort, Port, RelayPort, RelayedCall};
+use allring_plan::{Collective, ErrorKind, Fault, Signature};
+use allring_transport::Waiter;
+
+use crate::host::{Engine, Lane, Links, Patience};
+use crate::job::Job;
+use crate::member::Member;
+use crate::{Buffers, Call, CancelToken, Op, Scalar};
+
+/// Dropping it ends the threads, once they have sent what the kernels gave them.
+#[derive(Default)]
+pub(super) struct Proxies {
+    stop: CancelToken,
+    pipes: Option<Sender<Arc<PipePort>>>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Proxies {
+    pub(super) fn serve(&mut self, port: Port, member: &Arc<Member>) -> Result<(), Fault> {
+        let (member, stop) = (Arc::clone(member), self.stop.clone());
+        let thread = std::thread::Builder::new().name("allring-proxy".into());
+        // A thread that fails has revoked the communicator, which is how everybody hears of it.
+        let started = match (port, &self.pipes) {
+            (Port::Relay(port), _) => {
+                thread.spawn(move || drop(relay_collectives(&port, &member, &stop)))
+            }
+            (Port::Pipe(port), Some(pipes)) => return Ok(drop(pipes.send(port))),
+            (Port::Pipe(port), None) => {
+                let (pipes, new_pipes) = mpsc::channel();
+                let _ = self.pipes.insert(pipes).send(port);
+                thread.spawn(move || drop(relay_pipes(&new_pipes, &member, &stop)))
+            }
+        };
+        self.threads
+            .push(started.map_err(|error| Fault::system("starting a proxy thread", error))?);
+        Ok(())
+    }
+}
+
+impl Drop for Proxies {
+    fn drop(&mut self) {
+        self.stop.cancel();
+        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+    }
+}
+
+/// Runs each chunk of each call as a collective on host memory, under the whole call's signature.
+fn relay_collectives(port: &RelayPort, member: &Member, stop: &CancelToken) -> Result<(), Cause> {
+    let mut engine = Engine::new(member, Lane::RelayedCollective);
+    let mut run = |call: Call<'_>, signature: Signature| {
+        let mut job = Job::new(&call, member.rank(), member.group.size())
+            .map_err(|fault| member.group.revoke(fault))?;
+        job.signature = signature;
+        engine.run(member, &mut job).map(drop)
+    };
+    let next_chunk = || {
+        let mut waiter = Waiter::new(member.crowded);
+        while port.chunk().is_none() && !stop.is_cancelled() && member.check().is_ok() {
+            waiter.after_poll(false, |_| {});
+        }
+        port.chunk()
+    };
+    while let Some(mut memory) = next_chunk() {
+        let relayed = port.call();
+        let mut rounds = [relayed.chunks()];
+        // Only here can ranks have different numbers of chunks. Those that run out go on with empty ones.
+        if relayed.signature().collective() == Some(Collective::AllToAllUneven) {
+            run(Call::all_reduce(&mut rounds, Op::Max), relayed.signature())?;
+        }
+        for chunk in 0..rounds[0] {
+            if (1..relayed.chunks()).contains(&chunk) {
+                let Some(next) = next_chunk() else { return Ok(()) };
+                memory = next;
+            }
+            let mut counts = relayed.parts(chunk);
+            let unknown = || {
+                member.group.revoke(Fault::new(ErrorKind::Cuda, "a kernel relayed an unknown call"))
+            };
+            run(
+                chunk_call(&relayed, memory, &mut counts).ok_or_else(unknown)?,
+                relayed.signature(),
+            )?;
+            if chunk + 1 < relayed.chunks() {
+                port.return_chunk();
+            }
+        }
+        // Held back until now, so that the kernel cannot succeed before the empty rounds have.
+        port.return_chunk();
+    }
+    Ok(())
+}
+
+/// `counts` comes in as bytes.
+fn chunk_call<'a>(
+    relayed: &RelayedCall,
+    [input, output]: [*mut u8; 2],
+    counts: &'a mut [Vec<usize>; 2],
+) -> Option<Call<'a>> {
+    let signature = relayed.signature();
+    let (collective, data_type) = (signature.collective()?, signature.data_type()?);
+    counts.iter_mut().flatten().for_each(|count| *count /= data_type.size());
+    let span = |start: *mut u8, counts: &[usize]| {
+        (if counts.is_empty() { std::ptr::null_mut() } else { start.cast() }, counts.iter().sum())
+    };
+    let ((input, input_len), (output, output_len)) =
+        (span(input, &counts[0]), span(output, &counts[1]));
+    // SAFETY: the slots hold a chunk each, and the kernel leaves them alone until the chunk is returned.
+    let buffers = unsafe { Buffers::host(data_type, input, input_len, output, output_len) };
+    let op = Op::of(
+        signature.operator()?,
+        Scalar::from_bytes(data_type, &relayed.scalar()[..data_type.size()])?,
+    );
+    let root = if collective.has_root() { signature.detail as usize } else { 0 };
+    Some(Call {
+        collective,
+        op,
+        root,
+        counts: [&counts[0], &counts[1]],
+        ..Call::all_gather(buffers)
+    })
+}
+
+/// Moves slots between each pipe and the link to its peer.
+fn relay_pipes(
+    new_pipes: &Receiver<Arc<PipePort>>,
+    member: &Member,
+    stop: &CancelToken,
+) -> Result<(), Cause> {
+    let mut links = Links::new(member, Lane::RelayedMail);
+    let (mut waiter, mut patience, mut pipes) =
+        (Waiter::new(member.crowded), Patience::default(), Vec::new());
+    loop {
+        member.check()?;
+        let stopping = stop.is_cancelled();
+        pipes.extend(new_pipes.try_iter());
+        links.begin_poll();
+        let (mut moved, mut owed) = (false, None);
+        pipes.retain(|port| match pump(port, &mut links, member, &mut moved) {
+            Ok(flushed) => {
+                owed = owed.or((!flushed).then_some(port.peer));
+                true
+            }
+            Err(fault) => {
+                if fault.kind != ErrorKind::PeerLost {
+                    member.group.revoke(fault);
+                }
+                port.end();
+                false
+            }
+        });
+        match owed.filter(|_| stopping) {
+            None if stopping => return Ok(()),
+            Some(peer) => patience.check(member, "a CUDA send", &[peer]),
+            None => {}
+        }
+        waiter.after_poll(moved, |interest| {
+            links.prepare_to_sleep(member, interest);
+            interest.add_silent();
+        });
+    }
+}
+
+/// Returns whether all that the kernels have sent is out of our hands.
+fn pump(
+    port: &PipePort,
+    links: &mut Links,
+    member: &Member,
+    moved: &mut bool,
+) -> Result<bool, Fault> {
+    let peer = port.peer;
+    if !links.open(member, peer)? {
+        return Ok(port.outgoing().is_none());
+    }
+    if port.has_room()
+        && let Some(message) = links.peek(member, peer)?
+    {
+        // SAFETY: there is room, only this thread delivers, and the message has not been released.
+        unsafe {
+            port.deliver(
+                message.signature,
+                std::slice::from_raw_parts(message.payload, message.len),
+            )
+        };
+        links.release(peer);
+        *moved = true;
+    }
+    if let Some((signature, payload, len)) = port.outgoing()
+        && links.reserve(member, peer, len)?.is_some()
+    {
+        // SAFETY: the slot holds `len` bytes until it is freed.
+        links.commit(peer, |link| unsafe { link.send(&signature, payload, len) });
+        port.free_outgoing();
+        *moved = true;
+    }
+    Ok(links.flush(member, peer)? && port.outgoing().is_none())
+}

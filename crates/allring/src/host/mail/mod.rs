@@ -1,0 +1,158 @@
+//! Sends and receives on host memory, which match by peer and tag, in order, and progress independently.
+
+mod correspondent;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use allring_control::Cause;
+use allring_plan::{Collective, ErrorKind, Fault, Rank};
+use allring_transport::Interest;
+use correspondent::{Correspondent, Office};
+
+use super::{Lane, Links, Patience};
+use crate::completion::{Completion, Finished};
+use crate::job::Job;
+use crate::member::Member;
+
+/// A send or a receive that has been posted.
+struct Letter {
+    job: Job,
+    completion: Arc<Completion>,
+    /// Bytes that have travelled.
+    moved: usize,
+    patience: Patience,
+}
+
+impl Letter {
+    fn wants(&self, peer: Rank, tag: u32) -> bool {
+        (self.job.any_source || self.job.root == peer) && self.job.signature.detail == tag
+    }
+}
+
+pub(crate) struct Mailroom {
+    links: Links,
+    peers: BTreeMap<Rank, Correspondent>,
+    /// Posted, and not yet looked at.
+    fresh: Vec<Letter>,
+    /// Receives that have no message yet, oldest first.
+    unmatched: VecDeque<Letter>,
+    /// Counts messages that had to wait for a receive, so that any-source takes the oldest.
+    arrivals: u64,
+}
+
+impl Mailroom {
+    pub(crate) fn new(member: &Member) -> Self {
+        let (peers, fresh, unmatched) = Default::default();
+        Self { links: Links::new(member, Lane::Mail), peers, fresh, unmatched, arrivals: 0 }
+    }
+
+    pub(crate) fn post(&mut self, job: Job, completion: Arc<Completion>) {
+        self.fresh.push(Letter { job, completion, moved: 0, patience: Patience::default() });
+    }
+
+    /// Moves what can be moved, and says whether anything did.
+    pub(crate) fn progress(&mut self, member: &Member, finished: &mut Finished) -> bool {
+        let outcome = member.check().and_then(|()| {
+            self.exchange(member, finished).map_err(|fault| member.group.revoke(fault))
+        });
+        outcome.unwrap_or_else(|cause| {
+            let held = self.peers.values_mut().flat_map(Correspondent::take_letters);
+            for letter in held.chain(self.fresh.drain(..)).chain(self.unmatched.drain(..)) {
+                finished.add(letter.completion, Err(cause.clone()));
+            }
+            false
+        })
+    }
+
+    fn exchange(&mut self, member: &Member, finished: &mut Finished) -> Result<bool, Fault> {
+        self.links.begin_poll();
+        for letter in self.fresh.drain(..) {
+            match letter.job.collective {
+                Collective::Send => {
+                    self.peers.entry(letter.job.root).or_default().post_send(letter)
+                }
+                _ => {
+                    if !letter.job.any_source {
+                        self.peers.entry(letter.job.root).or_default();
+                    }
+                    let waiting = self
+                        .peers
+                        .iter_mut()
+                        .filter_map(|(&peer, c)| Some((c.oldest_for(peer, &letter)?, c)));
+                    match waiting.min_by_key(|found| found.0) {
+                        Some((arrival, correspondent)) => correspondent.claim(arrival, letter),
+                        None => self.unmatched.push_back(letter),
+                    }
+                }
+            }
+        }
+        let from_anybody = self.unmatched.iter().any(|letter| letter.job.any_source);
+        // Asked before looking for links: a peer's link is offered before it is known to have gone.
+        let others = || (0..member.group.size()).filter(|&peer| peer != member.rank());
+        let all_gone = from_anybody
+            && member.group.size() > 1
+            && others().all(|peer| member.group.has_gone(peer));
+        if from_anybody {
+            member
+                .group
+                .offered_links(Lane::Mail as u8)
+                .into_iter()
+                .for_each(|peer| _ = self.peers.entry(peer).or_default());
+        }
+
+        let Self { links, peers, unmatched, arrivals, .. } = self;
+        let mut office = Office { member, links, unmatched, arrivals, finished, moved: false };
+        for (&peer, correspondent) in peers.iter_mut() {
+            match correspondent.exchange(peer, from_anybody, &mut office) {
+                // A peer that ended cleanly fails only the calls that need it.
+                Err(fault)
+                    if fault.kind == ErrorKind::PeerLost && member.group.cause().is_none() =>
+                {
+                    correspondent.ended = true;
+                    fail(correspondent.take_letters(), &fault, office.finished);
+                    office.fail_unmatched(|job| !job.any_source && job.root == peer, &fault);
+                }
+                other => other?,
+            }
+        }
+        if all_gone
+            && !office.moved
+            && peers.iter().all(|(&peer, c)| c.ended || peer == member.rank())
+        {
+            let fault =
+                Fault::new(ErrorKind::PeerLost, "every other rank has ended").blaming(others());
+            office.fail_unmatched(|job| job.any_source, &fault);
+        }
+        Ok(office.moved)
+    }
+
+    pub(crate) fn prepare_to_sleep(&mut self, member: &Member, interest: &mut Interest) {
+        self.links.prepare_to_sleep(member, interest);
+        for letter in
+            self.peers.values_mut().flat_map(Correspondent::letters).chain(&mut self.unmatched)
+        {
+            let awaited = [letter.job.root];
+            let awaited = if letter.job.any_source { &[][..] } else { &awaited };
+            if letter.job.any_source {
+                interest.add_silent();
+            }
+            letter.patience.check(member, letter.job.signature, awaited);
+        }
+    }
+}
+
+fn fail(letters: impl IntoIterator<Item = Letter>, fault: &Fault, finished: &mut Finished) {
+    for letter in letters {
+        finished.add(letter.completion, Err(Cause { reporter: None, fault: fault.clone() }));
+    }
+}
+
+impl Office<'_> {
+    fn fail_unmatched(&mut self, doomed: impl Fn(&Job) -> bool, fault: &Fault) {
+        let (lost, kept): (VecDeque<_>, _) =
+            self.unmatched.drain(..).partition(|letter| doomed(&letter.job));
+        *self.unmatched = kept;
+        fail(lost, fault, self.finished);
+    }
+}

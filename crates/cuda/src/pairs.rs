@@ -1,0 +1,209 @@
+//! The host's side of kernels/transfer.cu: the mailboxes of each pair of ranks, made when the pair first
+//! talks, and the launches for a batch of sends and receives.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use allring_control::Topic;
+use allring_plan::{Collective, Fault, Rank, Signature};
+
+use crate::DeviceCall;
+use crate::abi::{LINK_ENDED, Label, MAX_TRANSFERS, PIPE_SLOTS, Piece, Pipe, Transfer, Transfers};
+use crate::arena::Arena;
+use crate::engine::{Port, Site};
+use crate::memory::Pinned;
+use crate::setup::{Swap, Swapped};
+use crate::watchdog::Watchdog;
+
+const MOST_PIPES: usize = 4;
+const MAPPED_SLOT: usize = 120 << 10;
+/// Every link takes a message of this size.
+const RELAYED_SLOT: usize = 32 << 10;
+
+enum Pair {
+    Swapping(Swap),
+    /// The lower rank's mailbox first. A rank paired with itself has one.
+    Mapped(Vec<Arena>),
+    Relayed(Arc<PipePort>),
+}
+
+#[derive(Default)]
+pub(crate) struct Pairs(HashMap<Rank, Pair>);
+
+/// Blocks for each transfer, and transfers in a launch. All of a launch's blocks must be resident.
+fn capacity(site: &Site) -> (usize, usize) {
+    let pipes = (site.block_budget / (2 * site.group.size())).clamp(1, MOST_PIPES);
+    (pipes, (site.block_budget / pipes).clamp(2, MAX_TRANSFERS))
+}
+
+impl Pairs {
+    /// Sets up the pair with each of `peers`, and returns one that is still awaited, if any.
+    pub(crate) fn connect(
+        &mut self,
+        site: &Site,
+        watchdog: &Arc<Watchdog>,
+        peers: impl Iterator<Item = Rank>,
+        ports: &mut Vec<Port>,
+    ) -> Result<Option<Rank>, Fault> {
+        let (gpu, group) = (site.gpu, &site.group);
+        let mut relayed = |peer| {
+            // SAFETY: all zeros is an empty pipe, and the context is current.
+            let mailbox = || unsafe { Pinned::zeroed(gpu, PIPE_SLOTS * RELAYED_SLOT) };
+            let port = Arc::new(PipePort {
+                peer,
+                ours: mailbox()?,
+                theirs: mailbox()?,
+                watchdog: Arc::clone(watchdog),
+            });
+            ports.push(Port::Pipe(Arc::clone(&port)));
+            Ok::<_, Fault>(Pair::Relayed(port))
+        };
+        let mut awaited = None;
+        for peer in peers {
+            let mut ranks = vec![peer.min(group.rank()), peer.max(group.rank())];
+            ranks.dedup();
+            let bytes = capacity(site).0 * (size_of::<Pipe>() + PIPE_SLOTS * MAPPED_SLOT);
+            let mut pair = match self.0.remove(&peer) {
+                Some(pair) => pair,
+                None if site.could_map(&ranks) => Pair::Swapping(Swap::start(
+                    gpu,
+                    group,
+                    Topic::PointToPoint,
+                    ranks,
+                    bytes,
+                    bytes,
+                )?),
+                None => relayed(peer)?,
+            };
+            if let Pair::Swapping(swap) = &mut pair {
+                match swap.poll(group)? {
+                    Swapped::Waiting(_) => awaited = Some(peer),
+                    Swapped::Mapped(arenas) => pair = Pair::Mapped(arenas),
+                    Swapped::Unreachable => pair = relayed(peer)?,
+                }
+            }
+            self.0.insert(peer, pair);
+        }
+        Ok(awaited)
+    }
+
+    /// Cuts connected calls into launches, with each one's block count. Every rank takes transfers in the
+    /// same order, by turn within a pair and then by distance, so wherever it cuts, none waits for a later one.
+    pub(crate) fn plan(&self, site: &Site, calls: &[DeviceCall]) -> Vec<(Transfers, u32)> {
+        let (rank, size, (pipes, most)) = (site.group.rank(), site.group.size(), capacity(site));
+        let mut turns = HashMap::new();
+        let mut place = |call: &DeviceCall| {
+            let (from, to) = if call.collective == Collective::Send {
+                (rank, call.root)
+            } else {
+                (call.root, rank)
+            };
+            (
+                *turns
+                    .entry((call.collective, call.root))
+                    .and_modify(|turn| *turn += 1)
+                    .or_insert(0),
+                (to + size - from) % size,
+            )
+        };
+        let mut ordered: Vec<_> = calls.iter().map(|call| (place(call), call)).collect();
+        ordered.sort_by_key(|entry| entry.0);
+
+        let mut launches: Vec<(Transfers, usize, usize)> = Vec::new();
+        for together in ordered.chunk_by(|one, other| one.0 == other.0) {
+            let turn = together[0].0.0;
+            if launches
+                .last()
+                .is_none_or(|&(_, count, last)| last != turn || count + together.len() > most)
+            {
+                launches.push((Transfers { pipes: pipes as u64, ..Transfers::default() }, 0, turn));
+            }
+            if let Some((launch, count, _)) = launches.last_mut() {
+                for (_, call) in together {
+                    launch.each[*count] = self.transfer(call, rank);
+                    *count += 1;
+                }
+            }
+        }
+        launches.into_iter().map(|(launch, count, _)| (launch, (count * pipes) as u32)).collect()
+    }
+
+    fn transfer(&self, call: &DeviceCall, rank: Rank) -> Transfer {
+        let (ours, theirs, slot_bytes) = match &self.0[&call.root] {
+            Pair::Relayed(port) => (port.ours.address(), port.theirs.address(), RELAYED_SLOT),
+            Pair::Mapped(arenas) => (
+                arenas[usize::from(rank > call.root)].start,
+                arenas[usize::from(rank < call.root)].start,
+                MAPPED_SLOT,
+            ),
+            Pair::Swapping(_) => unreachable!("calls are planned once their pairs are connected"),
+        };
+        Transfer {
+            ours,
+            theirs,
+            piece: Piece {
+                start: call.input.max(call.output),
+                bytes: call.signature.count * call.data_type.size() as u64,
+            },
+            signature: call.signature,
+            sent_kind: call.signature.kind & !0xff | Collective::Send as u32,
+            peer: call.root as u32,
+            slot_bytes: slot_bytes as u32,
+            relayed: u32::from(slot_bytes == RELAYED_SLOT),
+        }
+    }
+}
+
+/// Where a host thread stands in for a peer that our GPU cannot reach: it empties the mailbox that our
+/// kernels take for the peer's, and fills ours.
+pub struct PipePort {
+    pub peer: Rank,
+    ours: Pinned<Pipe>,
+    theirs: Pinned<Pipe>,
+    watchdog: Arc<Watchdog>,
+}
+
+fn slot(pipe: &Pinned<Pipe>, number: u64) -> *mut u8 {
+    pipe.room().wrapping_add(number as usize % PIPE_SLOTS * RELAYED_SLOT)
+}
+
+impl PipePort {
+    /// The oldest slot that a kernel has sent: its signature, start and length.
+    pub fn outgoing(&self) -> Option<(Signature, *const u8, usize)> {
+        let number = self.ours.freed.load(Relaxed);
+        (self.theirs.filled.load(Acquire) > number).then(|| {
+            let Label { signature, bytes } =
+                self.theirs.labels[number as usize % PIPE_SLOTS].read();
+            (signature, slot(&self.theirs, number).cast_const(), RELAYED_SLOT.min(bytes as usize))
+        })
+    }
+
+    pub fn free_outgoing(&self) {
+        self.ours.freed.fetch_add(1, Release);
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.ours.filled.load(Relaxed) < self.theirs.freed.load(Acquire) + PIPE_SLOTS as u64
+    }
+
+    /// Passes a slot on to our kernels.
+    ///
+    /// # Safety
+    /// There must be room, and only one thread may deliver.
+    pub unsafe fn deliver(&self, signature: Signature, payload: &[u8]) {
+        let (number, len) = (self.ours.filled.load(Relaxed), payload.len().min(RELAYED_SLOT));
+        // SAFETY: the slot and its label are ours until `filled` covers them.
+        unsafe {
+            slot(&self.ours, number).copy_from_nonoverlapping(payload.as_ptr(), len);
+            self.ours.labels[number as usize % PIPE_SLOTS]
+                .write(Label { signature, bytes: len as u64 });
+        }
+        self.ours.filled.store(number + 1, Release);
+    }
+
+    /// Tells our kernels that nothing more will come from the peer, or reach it.
+    pub fn end(&self) {
+        self.watchdog.status.departed[self.peer].fetch_or(LINK_ENDED, Release);
+    }
+}
