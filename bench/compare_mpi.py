@@ -73,7 +73,9 @@ class Peer:
             subprocess.run([self.home / "bin/pip", "install", "-q", *self.packages], check=True)
         source, program = ROOT / "bench/mpi_bench.c", self.home / "mpi_bench"
         compiler = self.home / "bin/mpicc"
-        subprocess.run([compiler, "-O2", source, "-o", program], env=self.environment({}), check=True)
+        subprocess.run(
+            [compiler, "-O2", source, "-o", program], env=self.environment({}), check=True
+        )
 
     def measure(self, options: argparse.Namespace) -> Times:
         crowded = options.ranks > len(os.sched_getaffinity(0))
@@ -172,7 +174,9 @@ def print_table(rounds: dict[str, list[Times]]) -> None:
         each = [theirs / ours for theirs, ours in zip(times[best], times["allring"], strict=True)]
         columns = (f"{median:>11.3f}" for median in medians.values())
         print(f"{size:>10}", *columns, f"{ratios[-1]:>7.2f}  {min(each):.2f} to {max(each):.2f}")
-    print(f"times in microseconds; geometric mean of the ratios: {statistics.geometric_mean(ratios):.2f}")
+    print(
+        f"times in microseconds; geometric mean of the ratios: {statistics.geometric_mean(ratios):.2f}"
+    )
 
 
 def main() -> None:

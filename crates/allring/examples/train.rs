@@ -41,7 +41,7 @@ fn main() -> allring::Result<()> {
                     *slope = column.zip(&errors).map(|(x, error)| x * error).sum::<f32>()
                         / SAMPLES_PER_RANK as f32;
                 }
-                let _ = scope.start(&comm, Call::all_reduce(bucket, Op::Avg))?;
+                scope.start(&comm, Call::all_reduce(bucket, Op::Avg))?;
             }
             comm.all_reduce(&mut loss, Op::Avg)
         })?;

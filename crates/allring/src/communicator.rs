@@ -139,14 +139,10 @@ impl Drop for Communicator {
     fn drop(&mut self) {
         let core = &self.core;
         progress::withdraw(core);
-        if core.outstanding() > 0 {
-            let _ = device::synchronize(core);
-            core.progress(&mut Default::default());
-        }
-        if core.outstanding() > 0 {
+        if core.has_host_calls() {
             core.member.cancel("dropped the communicator with calls outstanding");
-            drive(&[core], || core.outstanding() == 0);
         }
+        drive(&[core], || core.outstanding() == 0);
     }
 }
 

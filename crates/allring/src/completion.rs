@@ -63,7 +63,9 @@ impl Drop for Finished {
         for completion in self.0.drain(..) {
             let waker = lock(&completion.waker).take();
             // Unwinding from here could free the borrowed buffers of calls that are still running.
-            let _ = catch_unwind(AssertUnwindSafe(|| (waker.map(Waker::wake), drop(completion))));
+            std::mem::forget(catch_unwind(AssertUnwindSafe(|| {
+                (waker.map(Waker::wake), drop(completion))
+            })));
         }
     }
 }

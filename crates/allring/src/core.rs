@@ -57,6 +57,10 @@ impl Core {
         self.outstanding.load(Acquire)
     }
 
+    pub(crate) fn has_host_calls(&self) -> bool {
+        !(lock(&self.collectives).is_idle() && lock(&self.mail).is_idle())
+    }
+
     pub(crate) fn is_driven(&self) -> bool {
         self.drivers.load(Acquire) > 0
     }

@@ -34,7 +34,7 @@ pub fn group<'a>(
         Ok((&*comm.core, comm.job(&call, origin)?, origin))
     };
     let jobs = calls.into_iter().map(check).collect::<Result<Vec<_>>>()?;
-    let mut enqueuing = device::Enqueuing::prepare(
+    let enqueuing = device::Enqueuing::prepare(
         jobs.iter()
             .filter(|entry| entry.1.stream.is_some())
             .map(|(core, job, origin)| (*core, job, *origin)),
@@ -51,9 +51,14 @@ pub fn group<'a>(
     };
     let completions: Vec<_> = jobs.iter().map(post).collect();
     let mut pending = completions.iter().flatten().peekable();
+    let (mut enqueuing, mut enqueued) = (Some(enqueuing), Ok(()));
     drive(&cores, || {
         while pending.next_if(|completion| completion.verdict().is_some()).is_some() {}
-        enqueuing.poll() && pending.peek().is_none()
+        // Finished as early as can be, since it holds the device lanes' locks.
+        if let Some(over) = enqueuing.take_if(|enqueuing| enqueuing.poll()) {
+            enqueued = over.finish();
+        }
+        enqueuing.is_none() && pending.peek().is_none()
     });
 
     let outcome =
@@ -63,6 +68,6 @@ pub fn group<'a>(
                 .unwrap_or(Ok(Outcome::default()))
                 .map_err(|cause| origin.revoked(core.member.rank(), cause))
         };
-    enqueuing.finish()?;
+    enqueued?;
     jobs.iter().zip(&completions).map(outcome).collect()
 }

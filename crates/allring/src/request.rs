@@ -23,7 +23,6 @@ const MOST_OUTSTANDING: usize = 1024;
 /// It is a [`Future`] that works on any executor. A call on CUDA memory is done when its stream has
 /// passed it.
 #[derive(Clone)]
-#[must_use = "only waiting tells whether the call succeeded"]
 pub struct Request {
     completion: Arc<Completion>,
     core: Weak<Core>,
@@ -214,13 +213,19 @@ impl<'env> Scope<'env> {
     /// As [`Communicator::start`], on borrowed buffers.
     #[track_caller]
     pub fn start(&self, comm: &Communicator, call: Call<'env>) -> Result<Request> {
-        // SAFETY: the buffers outlive the scope, which waits for the call.
-        let request = unsafe { Request::start(comm, &call, Arc::default()) }?;
+        // Pruning drops wakers, which may panic, so it comes before the call is started.
+        let mut ended = Vec::new();
         let mut requests = self.requests.borrow_mut();
         if requests.len() == requests.capacity() {
-            requests.retain(|request| !matches!(request.completion.verdict(), Some(Ok(_))));
+            ended.extend(
+                requests
+                    .extract_if(.., |request| matches!(request.completion.verdict(), Some(Ok(_)))),
+            );
         }
-        requests.push(request.clone());
+        drop((requests, ended));
+        // SAFETY: the buffers outlive the scope, which waits for the call.
+        let request = unsafe { Request::start(comm, &call, Arc::default()) }?;
+        self.requests.borrow_mut().push(request.clone());
         Ok(request)
     }
 }
@@ -248,7 +253,7 @@ impl Drop for Scope<'_> {
 /// allring::scope(|scope| {
 ///     for bucket in gradients.chunks_mut(1024) {
 ///         bucket.fill(1.0); // computed while earlier buckets travel
-///         let _ = scope.start(&comm, Call::all_reduce(bucket, Op::Avg))?;
+///         scope.start(&comm, Call::all_reduce(bucket, Op::Avg))?;
 ///     }
 ///     Ok(())
 /// })?;

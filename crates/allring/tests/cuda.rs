@@ -558,8 +558,8 @@ fn every_call_runs_in_a_group_and_in_a_graph_among_eager_calls() {
             trials.iter_mut().for_each(|trial| trial.reset().unwrap());
             exchange.reset(device);
             comm.barrier().unwrap();
-            // SAFETY: the buffers and the communicator outlive the wait below.
             if replay {
+                // SAFETY: the buffers and the communicator outlive the wait below.
                 unsafe { stream.replay(&graph) }.unwrap()
             } else {
                 enqueue(&mut trials).unwrap()
@@ -661,5 +661,42 @@ fn a_mismatched_receive_and_one_whose_sender_has_left_are_errors() {
         for leaves in [false, true] {
             job(ranks).set("LEAVES", leaves).run();
         }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_grouped_receive_does_not_hold_up_the_sends_that_it_answers() {
+    each_gpu_rank(|comm, device| {
+        let stream = device.stream().unwrap();
+        let buffers = [(); 3].map(|()| stream.allocate(4).unwrap());
+        buffers.iter().zip(1..).for_each(|(buffer, value)| {
+            stream.write(buffer, &[value + 10 * comm.rank() as u8; 4]).unwrap()
+        });
+        // SAFETY: the buffers outlive the reads below.
+        let whole = |index: usize| unsafe {
+            device.buffers(DataType::U8, (buffers[index].start(), 4), (buffers[index].start(), 4))
+        };
+        if comm.rank() == 0 {
+            let calls = [
+                Call::send(whole(0), 1, 0),
+                Call::send(whole(1), 1, 0),
+                Call::receive(whole(2), 1, 0),
+            ];
+            allring::group(calls.map(|call| (&comm, call))).unwrap();
+        } else {
+            for call in [
+                Call::receive(whole(0), 0, 0),
+                Call::receive(whole(1), 0, 0),
+                Call::send(whole(2), 0, 0),
+            ] {
+                comm.run(call).unwrap();
+            }
+        }
+        comm.synchronize().unwrap();
+        assert_eq!(buffers.each_ref().map(|buffer| stream.read(buffer, 4).unwrap()[3]), [1, 2, 13]);
+    });
+    for ranks in [Threads(2), Processes(2), Hosts(2, 1)] {
+        job(ranks).run();
     }
 }

@@ -331,3 +331,24 @@ fn a_rank_holds_128_communicators_within_256_mib() {
         println!("{}", Job::over(4, transport).run()[0]);
     }
 }
+
+#[test]
+fn a_failed_send_to_a_peer_that_has_ended_loses_nothing_that_it_sent() {
+    with_each_rank(|comm| {
+        if comm.rank() == 1 {
+            return comm.run(Call::send(&[42u8], 0, 0)).map(drop).unwrap();
+        }
+        await_note("gone");
+        let error = (0..100).find_map(|_| comm.run(Call::send(&[0u8; 4000], 1, 0)).err()).unwrap();
+        assert_blames(&error, ErrorKind::PeerLost, &[1]);
+        let mut result = [0u8];
+        comm.run(Call::receive(&mut result, 1, 0)).unwrap();
+        assert_eq!(result, [42]);
+    });
+    for transport in TRANSPORTS {
+        let mut job = Job::over(2, transport).start();
+        job.succeed([1]);
+        job.post("gone");
+        job.succeed([0]);
+    }
+}

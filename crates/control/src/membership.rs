@@ -81,14 +81,14 @@ impl Membership {
         if let Some(heard) = self.neighbours.get_mut(&from) {
             *heard = self.now;
         }
+        let disowned = self.gone[from] == Some(Departure::Silent);
         match note {
             // A rank that we gave up on must hear so, and has no say about others.
-            _ if self.gone[from] == Some(Departure::Silent) && !is_goodbye(from, note) => {
-                if *note == Note::Ping {
-                    let verdict = Fact::Gone { rank: from, how: Departure::Silent };
-                    self.effects.push(Effect::Send(from, Note::Fact(verdict)));
-                }
+            Note::Ping if disowned => {
+                let verdict = Fact::Gone { rank: from, how: Departure::Silent };
+                self.effects.push(Effect::Send(from, Note::Fact(verdict)));
             }
+            _ if disowned && !is_goodbye(from, note) => {}
             Note::Ping => self.effects.push(Effect::Send(from, Note::Pong)),
             Note::Fact(fact) => self.spread(fact.clone(), Some(from)),
             _ => {}

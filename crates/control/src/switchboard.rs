@@ -143,7 +143,7 @@ impl Switchboard {
     }
 
     pub(crate) fn flushed(&mut self) -> bool {
-        self.lines.values_mut().fold(true, |all, line| line.0.flush() && all)
+        self.lines.values_mut().map(|line| line.0.flush()).filter(|done| !done).count() == 0
     }
 
     pub(crate) fn next_event(&mut self) -> Option<Event> {

@@ -91,10 +91,10 @@ struct Call {
   u32 ranks;
   u32 shape;
   u32 protocol;
-  u32 reachable;     // Whether peers can use our buffers, and we theirs.
-  u32 pairwise;      // Whether each pair has its own count.
-  u32 element;       // Bytes.
-  u32 tiles;         // Enough for our longest piece.
+  u32 reachable;  // Whether peers can use our buffers, and we theirs.
+  u32 pairwise;   // Whether each pair has its own count.
+  u32 element;    // Bytes.
+  u32 tiles;      // Enough for our longest piece.
   u32 first_stage;
   u32 last_stage;
   u32 padding;
@@ -129,11 +129,13 @@ struct Transfer {
   u32 peer;
   u32 slot_bytes;
   u32 relayed;
+  u64 route;  // Transfers in one direction with one peer share blocks, and go in order.
 };
 
 struct Transfers {
   Station station;
-  u64 pipes;  // Blocks for each transfer.
+  u32 pipes;  // Blocks for each route.
+  u32 count;
   Transfer each[MAX_TRANSFERS];
 };
 
@@ -170,9 +172,14 @@ struct alignas(128) RelayDesk {
   RelayCall call;
 };
 
-static_assert(sizeof(Status) == STATUS_BYTES && sizeof(Call) == CALL_BYTES && sizeof(Pipe) == PIPE_BYTES &&
-                  sizeof(Transfers) == TRANSFERS_BYTES && sizeof(RelayDesk) == RELAY_DESK_BYTES,
+static_assert(sizeof(Status) == STATUS_BYTES && sizeof(Call) == CALL_BYTES &&
+                  sizeof(Pipe) == PIPE_BYTES && sizeof(Transfers) == TRANSFERS_BYTES &&
+                  sizeof(RelayDesk) == RELAY_DESK_BYTES,
               "src/abi.rs differs");
 
-__device__ inline DataType type_of(const Signature& call) { return DataType(call.kind >> 8 & 0xff); }
-__device__ inline Operator operator_of(const Signature& call) { return Operator(call.kind >> 16 & 0xff); }
+__device__ inline DataType type_of(const Signature& call) {
+  return DataType(call.kind >> 8 & 0xff);
+}
+__device__ inline Operator operator_of(const Signature& call) {
+  return Operator(call.kind >> 16 & 0xff);
+}

@@ -1,19 +1,20 @@
 // Collectives between ranks that can map each other's device memory.
 //
-// A protocol is a series of *stages*, each of which needs only what the peers did in earlier ones. One
-// launch usually runs them all. Where ranks cannot run at the same time, the host launches one stage at
-// a time and makes the stream wait in between, so that no kernel has to.
+// A protocol is a series of *stages*, each of which needs only what the peers did in earlier ones.
+// One launch usually runs them all. Where ranks cannot run at the same time, the host launches one
+// stage at a time and makes the stream wait in between, so that no kernel has to.
 #include "block.cuh"
 
-// Small pieces travel with the hello, in *lines* of words that carry their own marks: one trip and no
-// fence, for twice the bytes.
+// Small pieces travel with the hello, in *lines* of words that carry their own marks: one trip and
+// no fence, for twice the bytes.
 __device__ inline bool run_inline(const Block& block) {
   extern __shared__ uint4 arrivals[];
   const Call& call = block.call;
   // Threads are dealt out to the peers, and each takes one vector of a peer's stripe at a time.
   const u32 peers = call.ranks - 1, each = call.geometry.line_capacity / VECTOR;
   const auto line = [&](u32 at, u32 from, u32 vector) {
-    return (ulonglong2*)(block.arena(at) + call.geometry.lines) + 2 * block.mailbox(from) * each + vector;
+    return (ulonglong2*)(block.arena(at) + call.geometry.lines) + 2 * block.mailbox(from) * each +
+           vector;
   };
   const auto for_each_vector = [&](auto piece_of, auto act) {
     for (u32 index = threadIdx.x; index < peers * each; index += THREADS) {
@@ -25,36 +26,42 @@ __device__ inline bool run_inline(const Block& block) {
 
   if (block.runs(0)) {
     block.say_hello();
-    for_each_vector([&](u32 peer) { return call.send[peer]; }, [&](u32 peer, u32 vector, Piece piece) {
-      const uint4 data = load_vector(piece.start, piece.bytes);
-      store_relaxed(line(peer, call.rank, vector), PRESENT | data.x, PRESENT | data.y);
-      store_relaxed(line(peer, call.rank, each + vector), PRESENT | data.z, PRESENT | data.w);
-    });
+    for_each_vector(
+        [&](u32 peer) { return call.send[peer]; },
+        [&](u32 peer, u32 vector, Piece piece) {
+          const uint4 data = load_vector(piece.start, piece.bytes);
+          store_relaxed(line(peer, call.rank, vector), PRESENT | data.x, PRESENT | data.y);
+          store_relaxed(line(peer, call.rank, each + vector), PRESENT | data.z, PRESENT | data.w);
+        });
   }
   if (!block.runs(1)) return true;
 
   const bool moves = call.shape == MOVE;
-  const Piece input = block.mine(call.send[call.rank]), output = block.mine(call.receive[call.rank]);
+  const Piece input = block.mine(call.send[call.rank]),
+              output = block.mine(call.receive[call.rank]);
   if (threadIdx.x < call.ranks) {
     const u32 rank = threadIdx.x;
-    block.shared.work.sources[rank] = rank == call.rank ? input.start : (char*)(arrivals + rank * each);
+    block.shared.work.sources[rank] =
+        rank == call.rank ? input.start : (char*)(arrivals + rank * each);
     block.shared.work.sinks[rank] = output.start;
   }
   block.hear(true);
-  for_each_vector([&](u32 peer) { return call.receive[moves ? peer : call.rank]; }, [&](u32 peer, u32 vector, Piece piece) {
-    ulonglong2 *first = line(call.rank, peer, vector), *second = first + each, low, high;
-    const auto arrived = [&] {
-      low = load_relaxed(first), high = load_relaxed(second);
-      return (low.x & low.y & high.x & high.y & PRESENT) != 0;
-    };
-    if (!block.shared.watch.wait(peer, arrived)) return;
-    *first = *second = {};
-    const uint4 data = make_uint4(low.x, low.y, high.x, high.y);
-    if (moves)
-      store_vector(piece.start, data, piece.bytes);
-    else
-      arrivals[peer * each + vector] = data;
-  });
+  for_each_vector([&](u32 peer) { return call.receive[moves ? peer : call.rank]; },
+                  [&](u32 peer, u32 vector, Piece piece) {
+                    ulonglong2 *first = line(call.rank, peer, vector), *second = first + each, low,
+                               high;
+                    const auto arrived = [&] {
+                      low = load_relaxed(first), high = load_relaxed(second);
+                      return (low.x & low.y & high.x & high.y & PRESENT) != 0;
+                    };
+                    if (!block.shared.watch.wait(peer, arrived)) return;
+                    *first = *second = {};
+                    const uint4 data = make_uint4(low.x, low.y, high.x, high.y);
+                    if (moves)
+                      store_vector(piece.start, data, piece.bytes);
+                    else
+                      arrivals[peer * each + vector] = data;
+                  });
   if (block.all_failed()) return false;
   if (moves)
     copy(output.start, input.start, output.bytes);
@@ -64,8 +71,8 @@ __device__ inline bool run_inline(const Block& block) {
   return true;
 }
 
-// Pieces go a tile at a time through *slots* in the receiver's arena, so no peer touches a user's buffer.
-// Each stage writes one set of slots and reads the other, which the stage before it wrote.
+// Pieces go a tile at a time through *slots* in the receiver's arena, so no peer touches a user's
+// buffer. Each stage writes one set of slots and reads the other, which the stage before it wrote.
 struct Staged {
   const Block& block;
   const Call& call;
@@ -77,7 +84,8 @@ struct Staged {
   // The slot at rank `at` that `from` writes in `stage`.
   __device__ char* slot(u32 at, u32 from, u32 stage) const {
     const u32 set = blockIdx.x * 2 + (u32(block.before.signals) + stage) % 2;
-    return block.arena(at) + call.geometry.slots + (set * (call.ranks - 1) + from - (from > at)) * call.geometry.tile;
+    return block.arena(at) + call.geometry.slots +
+           (set * (call.ranks - 1) + from - (from > at)) * call.geometry.tile;
   }
 
   __device__ void push(u32 stage, u32 tile) const {
@@ -92,7 +100,8 @@ struct Staged {
     for (u32 distance = call.shape == MOVE ? 0 : 1; distance < call.ranks; distance++) {
       const u32 from = block.peer_at(distance);
       const Piece piece = tile_of(call.receive[from], tile);
-      const char* data = distance ? slot(call.rank, from, stage - 1) : tile_of(call.send[from], tile).start;
+      const char* data =
+          distance ? slot(call.rank, from, stage - 1) : tile_of(call.send[from], tile).start;
       if (piece.bytes > 0) copy<FROM_STAGING>(piece.start, data, piece.bytes);
     }
   }
@@ -102,11 +111,13 @@ struct Staged {
     if (threadIdx.x < call.ranks) {
       const u32 rank = threadIdx.x, peer = block.peer_at(rank);
       Reduction& work = block.shared.work;
-      work.sources[rank] = rank == call.rank ? tile_of(call.send[rank], tile).start : slot(call.rank, rank, stage - 1);
+      work.sources[rank] = rank == call.rank ? tile_of(call.send[rank], tile).start
+                                             : slot(call.rank, rank, stage - 1);
       work.sinks[rank] = peer == call.rank ? output.start : slot(peer, call.rank, stage);
     }
     __syncthreads();
-    reduce(block.shared.work, call.signature, call.ranks, call.shape == SHARE ? call.ranks : 1, output.bytes);
+    reduce(block.shared.work, call.signature, call.ranks, call.shape == SHARE ? call.ranks : 1,
+           output.bytes);
   }
 
   __device__ void open() const {
@@ -117,13 +128,15 @@ struct Staged {
   // Runs the stages from 1 on, after the hellos are heard.
   __device__ bool run() const {
     u32 tiles = 1;
-    for (u32 rank = 0; rank < call.ranks; rank++) tiles = max(tiles, block.shared.heard[rank][TILES]);
+    for (u32 rank = 0; rank < call.ranks; rank++)
+      tiles = max(tiles, block.shared.heard[rank][TILES]);
     const bool shares = call.shape == SHARE;
     const u32 stages = tiles << shares;
     for (u32 stage = max(call.first_stage, 1u); stage <= min(call.last_stage, stages); stage++) {
       block.await(stage);
       // A peer that withdraws from a direct call signals without having staged anything.
-      if (call.protocol == DIRECT && block.is_peer(threadIdx.x) && load_relaxed(&call.station.alarm->failed))
+      if (call.protocol == DIRECT && block.is_peer(threadIdx.x) &&
+          load_relaxed(&call.station.alarm->failed))
         block.shared.watch.fail(STOPPED, threadIdx.x);
       if (block.all_failed()) return false;
       const u32 next = stage >> shares;
@@ -139,8 +152,8 @@ struct Staged {
   }
 };
 
-// Ranks of one process read and write each other's buffers, whose addresses are in the hellos. A block
-// that has said hello may not end while a peer can still use them, not even when it fails.
+// Ranks of one process read and write each other's buffers, whose addresses are in the hellos. A
+// block that has said hello may not end while a peer can still use them, not even when it fails.
 struct Direct {
   const Block& block;
   const Call& call;
@@ -153,20 +166,23 @@ struct Direct {
     if (call.shape != MOVE) {
       if (threadIdx.x < call.ranks) {
         block.shared.work.sources[threadIdx.x] = block.heard_pointer(threadIdx.x, SEND) + offset;
-        block.shared.work.sinks[threadIdx.x] = block.heard_pointer(block.peer_at(threadIdx.x), RECEIVE) + offset;
+        block.shared.work.sinks[threadIdx.x] =
+            block.heard_pointer(block.peer_at(threadIdx.x), RECEIVE) + offset;
       }
       __syncthreads();
       const int sinks = call.shape == SHARE ? call.ranks : 1;
-      return reduce(block.shared.work, call.signature, call.ranks, sinks, block.mine(call.receive[call.rank]).bytes);
+      return reduce(block.shared.work, call.signature, call.ranks, sinks,
+                    block.mine(call.receive[call.rank]).bytes);
     }
     for (u32 rank = 0; rank < call.ranks; rank++) {
       const Piece to = block.mine(call.receive[rank]);
-      copy(to.start, block.heard_pointer(rank, SEND) + (to.start - call.receive[rank].start), to.bytes);
+      copy(to.start, block.heard_pointer(rank, SEND) + (to.start - call.receive[rank].start),
+           to.bytes);
     }
   }
 
-  // Fails the block if any rank has raised the alarm. Of a block that says hello and then looks here,
-  // and one that raises the alarm and then looks for hellos, at least one sees the other.
+  // Fails the block if any rank has raised the alarm. Of a block that says hello and then looks
+  // here, and one that raises the alarm and then looks for hellos, at least one sees the other.
   __device__ bool alarm_is_raised() const {
     if (threadIdx.x == 0) {
       if (call.ranks > 1) full_fence();
@@ -180,7 +196,8 @@ struct Direct {
     const u32 peer = threadIdx.x;
     if (block.is_peer(peer) && !(block.shared.strangers >> peer & 1)) {
       const u64 since = nanoseconds();
-      while (!block.has_signalled(peer, 1) && nanoseconds() - since < DRAIN_NS) {}
+      while (!block.has_signalled(peer, 1) && nanoseconds() - since < DRAIN_NS) {
+      }
       if (!block.has_signalled(peer, 1)) block.shared.watch.fail(TIMED_OUT, peer);
       if (load_relaxed(&call.station.alarm->failed)) block.shared.watch.fail(STOPPED, peer);
     }
@@ -234,7 +251,8 @@ __device__ inline bool run_by_reference(const Block& block) {
   return staged.run();
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) collective(const __grid_constant__ Call call) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+    collective(const __grid_constant__ Call call) {
   __shared__ BlockMemory shared;
   if (call.ranks == 0) return;
   const Block block(call, shared);

@@ -1,4 +1,5 @@
-// Accesses that other ranks and the host take part in, all at system scope, and a block's bulk copies.
+// Accesses that other ranks and the host take part in, all at system scope, and a block's bulk
+// copies.
 #pragma once
 #include "abi.cuh"
 
@@ -31,12 +32,16 @@ __device__ inline void store_relaxed(u64* at, u64 value) {
 // Each half is atomic, but not the pair.
 __device__ inline ulonglong2 load_relaxed(const ulonglong2* at) {
   ulonglong2 pair;
-  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(pair.x), "=l"(pair.y) : "l"(at) : "memory");
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(pair.x), "=l"(pair.y)
+               : "l"(at)
+               : "memory");
   return pair;
 }
 
 __device__ inline void store_relaxed(ulonglong2* at, u64 first, u64 second) {
-  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(at), "l"(first), "l"(second) : "memory");
+  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(at), "l"(first), "l"(second)
+               : "memory");
 }
 
 // Before a relaxed store this releases, and after a relaxed load it acquires. With a barrier on the
@@ -85,7 +90,8 @@ __device__ __noinline__ void store_ragged(char* at, uint4 vector, u32 bytes) {
 
 // A vector at any alignment, of which only the first `left` bytes may exist.
 __device__ inline uint4 load_vector(const char* at, u64 left) {
-  return left >= VECTOR && is_aligned(at) ? *(const uint4*)at : load_ragged(at, min(left, u64(VECTOR)));
+  return left >= VECTOR && is_aligned(at) ? *(const uint4*)at
+                                          : load_ragged(at, min(left, u64(VECTOR)));
 }
 
 __device__ inline void store_vector(char* at, uint4 vector, u64 left) {

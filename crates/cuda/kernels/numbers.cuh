@@ -14,11 +14,14 @@ __device__ inline float least(float a, float b) {
   return __uint_as_float(__float_as_uint(a < b ? a : b) | __float_as_uint(b < a ? b : a));
 }
 __device__ inline double least(double a, double b) {
-  return __longlong_as_double(__double_as_longlong(a < b ? a : b) | __double_as_longlong(b < a ? b : a));
+  return __longlong_as_double(__double_as_longlong(a < b ? a : b) |
+                              __double_as_longlong(b < a ? b : a));
 }
 
 __device__ __noinline__ float divide(float sum, u32 ranks) { return __fdiv_rn(sum, float(ranks)); }
-__device__ __noinline__ double divide(double sum, u32 ranks) { return __ddiv_rn(sum, double(ranks)); }
+__device__ __noinline__ double divide(double sum, u32 ranks) {
+  return __ddiv_rn(sum, double(ranks));
+}
 __device__ __noinline__ u32 divide(u32 sum, u32 ranks) { return sum / ranks; }
 __device__ __noinline__ u64 divide(u64 sum, u32 ranks) { return sum / ranks; }
 
@@ -38,7 +41,8 @@ struct Float {
     } else if (op == MIN || op == MAX) {
       const Wide sign = op == MIN ? 1 : -1;
 #pragma unroll
-      for (int i = 0; i < N; i++) into[i] = multiply(sign, least(multiply(sign, other[i]), multiply(sign, into[i])));
+      for (int i = 0; i < N; i++)
+        into[i] = multiply(sign, least(multiply(sign, other[i]), multiply(sign, into[i])));
     } else {
 #pragma unroll
       for (int i = 0; i < N; i++) into[i] = add(other[i], into[i]);
@@ -49,13 +53,17 @@ struct Float {
 // In every float type a NaN result is all ones but the sign.
 struct Double : Float<double, 8> {
   __device__ double widen(u64 bits) const { return __longlong_as_double(bits); }
-  __device__ u64 narrow(double wide) const { return wide != wide ? ~0ull >> 1 : __double_as_longlong(wide); }
+  __device__ u64 narrow(double wide) const {
+    return wide != wide ? ~0ull >> 1 : __double_as_longlong(wide);
+  }
 };
 
 struct Single : Float<float, 4> {
   static constexpr u32 NEGATIVE_ZEROS = 0x80000000;
   __device__ float widen(u32 bits) const { return __uint_as_float(bits); }
-  __device__ u32 narrow(float wide) const { return wide != wide ? ~0u >> 1 : __float_as_uint(wide); }
+  __device__ u32 narrow(float wide) const {
+    return wide != wide ? ~0u >> 1 : __float_as_uint(wide);
+  }
 };
 
 struct Half : Float<float, 2> {
@@ -92,9 +100,11 @@ struct Quarter : Float<float, 1> {
 
   __device__ float widen(u32 bits) const {
     const u32 magnitude = bits & 0x7f;
-    const float finite = multiply(__uint_as_float(magnitude << dropped), __uint_as_float(rebias + (127 << 23)));
-    return __uint_as_float((magnitude > largest ? magnitude << dropped | 0x7f800000 : __float_as_uint(finite)) |
-                           bits >> 7 << 31);
+    const float finite =
+        multiply(__uint_as_float(magnitude << dropped), __uint_as_float(rebias + (127 << 23)));
+    return __uint_as_float(
+        (magnitude > largest ? magnitude << dropped | 0x7f800000 : __float_as_uint(finite)) |
+        bits >> 7 << 31);
   }
 
   __device__ u32 narrow(float wide) const {
@@ -102,13 +112,15 @@ struct Quarter : Float<float, 1> {
     // A float whose last mantissa bit is worth our smallest subnormal.
     const u32 anchor = rebias + (dropped + 1 << 23);
     const u32 subnormal = __float_as_uint(add(fabsf(wide), __uint_as_float(anchor))) - anchor;
-    const u32 normal = min((bits + (1 << dropped - 1) - 1 + (bits >> dropped & 1) - rebias) >> dropped, largest);
+    const u32 normal =
+        min((bits + (1 << dropped - 1) - 1 + (bits >> dropped & 1) - rebias) >> dropped, largest);
     const u32 magnitude = bits < rebias + (1 << 23) ? subnormal : normal;
     return wide != wide ? 0x7f : magnitude | __float_as_uint(wide) >> 31 << 7;
   }
 };
 
-// Signed or not. Sums and products may carry garbage above the element's bits, which narrowing drops.
+// Signed or not. Sums and products may carry garbage above the element's bits, which narrowing
+// drops.
 template <class Accumulator, int Bytes>
 struct Integer {
   typedef Accumulator Wide;
@@ -135,7 +147,8 @@ struct Integer {
     } else if (op == AND || op == OR || op == XOR) {
       const Wide both = op == XOR ? 0 : MASK, one = op == AND ? 0 : MASK;
 #pragma unroll
-      for (int i = 0; i < N; i++) into[i] = (other[i] & into[i] & both) | ((other[i] ^ into[i]) & one);
+      for (int i = 0; i < N; i++)
+        into[i] = (other[i] & into[i] & both) | ((other[i] ^ into[i]) & one);
     } else {
 #pragma unroll
       for (int i = 0; i < N; i++) into[i] = op == PROD ? other[i] * into[i] : other[i] + into[i];

@@ -1,5 +1,5 @@
-// A block's reduction of all ranks' data in the fixed order. This is the only code that knows types;
-// the protocols move bytes.
+// A block's reduction of all ranks' data in the fixed order. This is the only code that knows
+// types; the protocols move bytes.
 #pragma once
 #include "memory.cuh"
 #include "numbers.cuh"
@@ -11,10 +11,11 @@ struct Reduction {
   u64 scalars[MAX_PEERS];
 };
 
-// Any type, operator and alignment, from byte `done` on. The fixed tree is walked with a stack: rank r
-// completes as many subtrees as r has trailing ones, and the last rank completes them all.
+// Any type, operator and alignment, from byte `done` on. The fixed tree is walked with a stack:
+// rank r completes as many subtrees as r has trailing ones, and the last rank completes them all.
 template <class Codec>
-__device__ inline void reduce_any(Codec codec, const Reduction& work, Operator op, int ranks, int sinks, u64 done, u64 bytes) {
+__device__ inline void reduce_any(Codec codec, const Reduction& work, Operator op, int ranks,
+                                  int sinks, u64 done, u64 bytes) {
   constexpr int N = VECTOR / Codec::BYTES;
   typedef typename Codec::Wide Wide;
   for (u64 at = done + threadIdx.x * VECTOR; at < bytes; at += THREADS * VECTOR) {
@@ -32,7 +33,8 @@ __device__ inline void reduce_any(Codec codec, const Reduction& work, Operator o
       }
       const bool last = rank + 1 == ranks;
 #pragma unroll 1
-      for (int merges = last ? depth : __ffs(~rank) - 1; merges > 0; merges--) codec.combine(op, value, stack[--depth]);
+      for (int merges = last ? depth : __ffs(~rank) - 1; merges > 0; merges--)
+        codec.combine(op, value, stack[--depth]);
       if (last) break;
 #pragma unroll
       for (int i = 0; i < N; i++) stack[depth][i] = value[i];
@@ -44,12 +46,13 @@ __device__ inline void reduce_any(Codec codec, const Reduction& work, Operator o
     }
     const uint4 result = pack(codec, value);
 #pragma unroll 1
-    for (int sink = 0; sink < sinks; sink++) store_vector(work.sinks[sink] + at, result, bytes - at);
+    for (int sink = 0; sink < sinks; sink++)
+      store_vector(work.sinks[sink] + at, result, bytes - at);
   }
 }
 
-// The common case, with many loads in flight: aligned float sums of up to `Leaves` ranks. Missing ranks
-// count as negative zero, which changes no sum, so the tree can be a full one.
+// The common case, with many loads in flight: aligned float sums of up to `Leaves` ranks. Missing
+// ranks count as negative zero, which changes no sum, so the tree can be a full one.
 template <class Codec, int Leaves>
 __device__ inline void sum_vectors(const Reduction& work, int ranks, int sinks, u64 vectors) {
   constexpr int N = VECTOR / Codec::BYTES, ROWS = IN_FLIGHT / Leaves;
@@ -63,7 +66,9 @@ __device__ inline void sum_vectors(const Reduction& work, int ranks, int sinks, 
       const uint4* source = (const uint4*)work.sources[rank] + first;
 #pragma unroll
       for (int row = 0; row < ROWS; row++)
-        held[row][rank] = rank < ranks && row * THREADS < left ? source[row * THREADS] : make_uint4(ZEROS, ZEROS, ZEROS, ZEROS);
+        held[row][rank] = rank < ranks && row * THREADS < left
+                              ? source[row * THREADS]
+                              : make_uint4(ZEROS, ZEROS, ZEROS, ZEROS);
     }
 #pragma unroll
     for (int row = 0; row < ROWS; row++) {
@@ -72,11 +77,13 @@ __device__ inline void sum_vectors(const Reduction& work, int ranks, int sinks, 
       for (int i = 0; i < N; i++) {
         float level[Leaves];
 #pragma unroll
-        for (int rank = 0; rank < Leaves; rank++) level[rank] = codec.widen(element<Codec::BYTES>(held[row][rank], i));
+        for (int rank = 0; rank < Leaves; rank++)
+          level[rank] = codec.widen(element<Codec::BYTES>(held[row][rank], i));
 #pragma unroll
         for (int span = 1; span < Leaves; span *= 2)
 #pragma unroll
-          for (int rank = 0; rank < Leaves; rank += 2 * span) level[rank] = add(level[rank], level[rank + span]);
+          for (int rank = 0; rank < Leaves; rank += 2 * span)
+            level[rank] = add(level[rank], level[rank + span]);
         sums[i] = level[0];
       }
       held[row][0] = pack(codec, sums);
@@ -101,23 +108,39 @@ __device__ __noinline__ void sum_aligned(const Reduction& work, int ranks, int s
     sum_vectors<Codec, 8>(work, ranks, sinks, vectors);
 }
 
-__device__ __noinline__ void reduce_rest(const Reduction& work, DataType type, Operator op, int ranks, int sinks, u64 done, u64 bytes) {
+__device__ __noinline__ void reduce_rest(const Reduction& work, DataType type, Operator op,
+                                         int ranks, int sinks, u64 done, u64 bytes) {
   const auto run = [&](auto codec) { reduce_any(codec, work, op, ranks, sinks, done, bytes); };
   switch (type) {
-    case I8: case U8: return run(Integer<u32, 1>(type == I8));
-    case I16: case U16: return run(Integer<u32, 2>(type == I16));
-    case I32: case U32: return run(Integer<u32, 4>(type == I32));
-    case I64: case U64: return run(Integer<u64, 8>(type == I64));
-    case E4M3: case E5M2: return run(Quarter(type == E4M3));
-    case F16: return run(Half());
-    case BF16: return run(Brain());
-    case F32: return run(Single());
-    case F64: return run(Double());
+    case I8:
+    case U8:
+      return run(Integer<u32, 1>(type == I8));
+    case I16:
+    case U16:
+      return run(Integer<u32, 2>(type == I16));
+    case I32:
+    case U32:
+      return run(Integer<u32, 4>(type == I32));
+    case I64:
+    case U64:
+      return run(Integer<u64, 8>(type == I64));
+    case E4M3:
+    case E5M2:
+      return run(Quarter(type == E4M3));
+    case F16:
+      return run(Half());
+    case BF16:
+      return run(Brain());
+    case F32:
+      return run(Single());
+    case F64:
+      return run(Double());
   }
 }
 
 // Combines `bytes` of each rank's source into the first `sinks` sinks, which are global memory.
-__device__ inline void reduce(const Reduction& work, const Signature& call, int ranks, int sinks, u64 bytes) {
+__device__ inline void reduce(const Reduction& work, const Signature& call, int ranks, int sinks,
+                              u64 bytes) {
   const DataType type = type_of(call);
   const Operator op = operator_of(call);
   if (ranks == 1 && op != PRE_MUL_SUM) {
@@ -125,7 +148,8 @@ __device__ inline void reduce(const Reduction& work, const Signature& call, int 
     return;
   }
   const int lane = threadIdx.x % 32;
-  const bool aligned = __all_sync(~0u, (lane >= ranks || is_aligned(work.sources[lane])) && (lane >= sinks || is_aligned(work.sinks[lane])));
+  const bool aligned = __all_sync(~0u, (lane >= ranks || is_aligned(work.sources[lane])) &&
+                                           (lane >= sinks || is_aligned(work.sinks[lane])));
   u64 vectors = op == SUM && ranks <= 8 && aligned ? bytes / VECTOR : 0;
   if (type == F32)
     sum_aligned<Single>(work, ranks, sinks, vectors);

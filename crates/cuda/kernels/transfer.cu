@@ -1,5 +1,6 @@
-// Sends and receives. Each goes through *pipes*, rings of slots in the receiver's mailbox, with a block
-// at each end of each pipe. The other end may as well be a host thread, which is how data leaves the host.
+// Sends and receives. Each goes through *pipes*, rings of slots in the receiver's mailbox, with a
+// block at each end of each pipe. The other end may as well be a host thread, which is how data
+// leaves the host.
 #include "waiting.cuh"
 
 __device__ inline bool operator!=(const Signature& a, const Signature& b) {
@@ -12,10 +13,13 @@ struct PipeEnd {
   Pipe *ours, *theirs;
   u32 slot_bytes;
 
-  __device__ char* slot(Pipe* pipe, u64 number) const { return (char*)(pipe + 1) + number % PIPE_SLOTS * slot_bytes; }
+  __device__ char* slot(Pipe* pipe, u64 number) const {
+    return (char*)(pipe + 1) + number % PIPE_SLOTS * slot_bytes;
+  }
 
   __device__ bool send(Piece piece, u64 number) const {
-    if (threadIdx.x == 0) watch.wait(transfer.peer, [&] { return load_acquire(&ours->freed) + PIPE_SLOTS > number; });
+    if (threadIdx.x == 0)
+      watch.wait(transfer.peer, [&] { return load_acquire(&ours->freed) + PIPE_SLOTS > number; });
     if (watch.all_failed()) return false;
     copy<TO_STAGING>(slot(theirs, number), piece.start, piece.bytes);
     __syncthreads();
@@ -29,7 +33,8 @@ struct PipeEnd {
   }
 
   __device__ bool receive(Piece piece, u64 number) const {
-    if (threadIdx.x == 0 && watch.wait(transfer.peer, [&] { return load_acquire(&ours->filled) > number; })) {
+    if (threadIdx.x == 0 &&
+        watch.wait(transfer.peer, [&] { return load_acquire(&ours->filled) > number; })) {
       Signature due = watch.call;
       due.kind = transfer.sent_kind;
       const Signature sent = ours->labels[number % PIPE_SLOTS].signature;
@@ -46,21 +51,21 @@ struct PipeEnd {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) transfers(const __grid_constant__ Transfers all) {
-  __shared__ Watch watch;
-  if (all.pipes == 0) return;
-  const Transfer& transfer = all.each[blockIdx.x / all.pipes];
+__device__ inline void run_transfer(const Transfers& all, const Transfer& transfer, Watch& watch) {
   const u32 index = blockIdx.x % all.pipes, slot_bytes = transfer.slot_bytes;
   // The first pipe carries every message, even an empty one, so it always sees a mismatch.
-  const u32 used = max(1ull, min(u64(transfer.relayed ? 1 : all.pipes), transfer.piece.bytes / slot_bytes));
+  const u32 used =
+      max(1ull, min(u64(transfer.relayed ? 1 : all.pipes), transfer.piece.bytes / slot_bytes));
   if (index >= used) return;
   const u64 offset = index * (sizeof(Pipe) + PIPE_SLOTS * slot_bytes);
-  const PipeEnd end{transfer, watch, (Pipe*)(transfer.ours + offset), (Pipe*)(transfer.theirs + offset), slot_bytes};
+  const PipeEnd end{transfer, watch, (Pipe*)(transfer.ours + offset),
+                    (Pipe*)(transfer.theirs + offset), slot_bytes};
   const bool sends = transfer.signature.kind == transfer.sent_kind;
   Counters* counters = &end.ours->counters[sends];
   const Counters before = *counters;
   if (threadIdx.x == 0) {
-    watch.begin(all.station, transfer.signature, before.calls + 1, transfer.relayed ? LINK_ENDED : GONE);
+    watch.begin(all.station, transfer.signature, before.calls + 1,
+                transfer.relayed ? LINK_ENDED : GONE);
   }
   __syncthreads();
 
@@ -76,4 +81,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) transfers(const __grid_
     number++, at += slot_bytes;
   } while (at < piece.bytes);
   if (threadIdx.x == 0) *counters = {before.calls + 1, number};
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+    transfers(const __grid_constant__ Transfers all) {
+  __shared__ Watch watch;
+  for (u32 index = 0; index < all.count; index++) {
+    if (all.each[index].route != blockIdx.x / all.pipes) continue;
+    run_transfer(all, all.each[index], watch);
+    __syncthreads();
+  }
 }

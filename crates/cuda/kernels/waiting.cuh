@@ -13,12 +13,14 @@ struct Watch {
   Signature theirs;
 
   // For one thread, before a barrier. A communicator that has failed stays failed.
-  __device__ void begin(const Station& at, const Signature& signature, u64 sequence, u32 departures, bool stillborn) {
+  __device__ void begin(const Station& at, const Signature& signature, u64 sequence, u32 departures,
+                        bool stillborn) {
     *this = {at, signature, departures, stillborn ? STOPPED : SUCCEEDED};
     call.sequence = sequence;
   }
 
-  __device__ void begin(const Station& at, const Signature& signature, u64 sequence, u32 departures) {
+  __device__ void begin(const Station& at, const Signature& signature, u64 sequence,
+                        u32 departures) {
     begin(at, signature, sequence, departures, load_relaxed(&at.alarm->failed));
   }
 
@@ -38,10 +40,12 @@ struct Watch {
   __device__ __noinline__ bool look_around(u32 awaited, u64 since, bool last_chance) {
     const u64 now = nanoseconds(), waited = now > since ? now - since : 0;
     if (last_chance) fail(ABANDONED, awaited);
-    if (load_relaxed(&station.alarm->failed) || load_relaxed(&station.status->abort)) fail(STOPPED, awaited);
+    if (load_relaxed(&station.alarm->failed) || load_relaxed(&station.status->abort))
+      fail(STOPPED, awaited);
     if (waited > station.timeout_ns) fail(TIMED_OUT, awaited);
     if (waited > 1000000) store_relaxed(&station.status->waited_ms[awaited], waited / 1000000);
-    // What a peer wrote before it left is visible after the fence, so one more round of polls decides.
+    // What a peer wrote before it left is visible after the fence, so one more round of polls
+    // decides.
     const bool departed = load_relaxed(&station.status->departed[awaited]) & heeded;
     if (departed) fence();
     return departed;
@@ -64,7 +68,8 @@ struct Watch {
     return patient;
   }
 
-  // Tells the host, and stops this rank's other blocks and later calls. All threads of a failed block call it.
+  // Tells the host, and stops this rank's other blocks and later calls. All threads of a failed
+  // block call it.
   __device__ __noinline__ void report() {
     __syncthreads();
     if (threadIdx.x == 0) {

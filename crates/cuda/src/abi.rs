@@ -163,13 +163,15 @@ pub(crate) struct Transfer {
     pub peer: u32,
     pub slot_bytes: u32,
     pub relayed: u32,
+    pub route: u64,
 }
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(crate) struct Transfers {
     pub station: Station,
-    pub pipes: u64,
+    pub pipes: u32,
+    pub count: u32,
     pub each: [Transfer; MAX_TRANSFERS],
 }
 

@@ -199,22 +199,37 @@ impl Engine {
         }
     }
 
-    fn poll_transfers(&mut self, launch: &Launch, watchdog: &Arc<Watchdog>) -> Result<Step, Fault> {
+    fn poll_transfers(
+        &mut self,
+        launch: &mut Launch,
+        watchdog: &Arc<Watchdog>,
+    ) -> Result<Step, Fault> {
         let (peers, stream) = (launch.calls.iter().map(|call| call.root), launch.stream.cast());
-        let relaxed = RelaxedCapture::enter()?;
-        if let Some(peer) = self.pairs.connect(&self.site, watchdog, peers, &mut self.ports)? {
-            return Ok(Step::Waiting(peer));
-        }
-        drop(relaxed);
-        // SAFETY: `prepare`'s caller vouches for the stream and the buffers, and dropping the engine waits
-        // for the stream before it frees the rest.
-        unsafe {
-            self.order.before_call(stream, launch.captured)?;
-            for (mut transfers, blocks) in self.pairs.plan(&self.site, &launch.calls) {
-                transfers.station = watchdog.station();
-                self.site.gpu.transfers.launch(&transfers, blocks, 0, stream)?;
+        if !launch.has_begun() {
+            let _relaxed = RelaxedCapture::enter()?;
+            if let Some(peer) = self.pairs.connect(&self.site, watchdog, peers, &mut self.ports)? {
+                return Ok(Step::Waiting(peer));
             }
-            self.order.after_call(stream, launch.captured).map(|()| Step::Enqueued)
+            // SAFETY: `prepare`'s caller vouches for the stream and the buffers, and dropping the engine
+            // waits for the stream before it frees the rest.
+            unsafe {
+                self.order.before_call(stream, launch.captured)?;
+                for (mut transfers, blocks) in self.pairs.plan(&self.site, &launch.calls) {
+                    transfers.station = watchdog.station();
+                    self.site.gpu.transfers.launch(&transfers, blocks, 0, stream)?;
+                }
+            }
+            launch.gates = 1;
+            if !launch.captured {
+                self.gate.note_launched(&launch.calls);
+            }
+        }
+        match self.gate.unmatched(&launch.calls) {
+            Some(peer) if !launch.captured && self.site.group.cause().is_none() => {
+                Ok(Step::Waiting(peer))
+            }
+            // SAFETY: as above.
+            _ => unsafe { self.order.after_call(stream, launch.captured) }.map(|()| Step::Enqueued),
         }
     }
 
@@ -331,6 +346,11 @@ impl Engine {
     /// Whether the streams have passed every call so far.
     pub fn is_idle(&self) -> Result<bool, Fault> {
         self.order.is_idle()
+    }
+
+    /// Whether every send that a kernel gave to a host thread has left this process.
+    pub fn has_relayed_all(&self) -> bool {
+        self.pairs.are_settled()
     }
 
     /// Whether a kernel has failed. If it found the cause, the group has it when this returns.

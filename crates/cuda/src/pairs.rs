@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use allring_control::Topic;
@@ -31,7 +32,7 @@ enum Pair {
 #[derive(Default)]
 pub(crate) struct Pairs(HashMap<Rank, Pair>);
 
-/// Blocks for each transfer, and transfers in a launch. All of a launch's blocks must be resident.
+/// Blocks for each direction of a pair, and such directions in a launch. All of a launch's blocks must be resident.
 fn capacity(site: &Site) -> (usize, usize) {
     let pipes = (site.block_budget / (2 * site.group.size())).clamp(1, MOST_PIPES);
     (pipes, (site.block_budget / pipes).clamp(2, MAX_TRANSFERS))
@@ -54,6 +55,7 @@ impl Pairs {
                 peer,
                 ours: mailbox()?,
                 theirs: mailbox()?,
+                confirmed: AtomicU64::new(0),
                 watchdog: Arc::clone(watchdog),
             });
             ports.push(Port::Pipe(Arc::clone(&port)));
@@ -88,8 +90,13 @@ impl Pairs {
         Ok(awaited)
     }
 
-    /// Cuts connected calls into launches, with each one's block count. Every rank takes transfers in the
-    /// same order, by turn within a pair and then by distance, so wherever it cuts, none waits for a later one.
+    pub(crate) fn are_settled(&self) -> bool {
+        self.0.values().all(|pair| !matches!(pair, Pair::Relayed(port) if !port.is_settled()))
+    }
+
+    /// Puts connected calls into as few launches as they fit, with each one's block count. Every rank takes
+    /// them in the same order, by turn within a pair and then by distance, so wherever it has to cut an
+    /// exchange, no transfer waits for a later one.
     pub(crate) fn plan(&self, site: &Site, calls: &[DeviceCall]) -> Vec<(Transfers, u32)> {
         let (rank, size, (pipes, most)) = (site.group.rank(), site.group.size(), capacity(site));
         let mut turns = HashMap::new();
@@ -110,23 +117,34 @@ impl Pairs {
         let mut ordered: Vec<_> = calls.iter().map(|call| (place(call), call)).collect();
         ordered.sort_by_key(|entry| entry.0);
 
-        let mut launches: Vec<(Transfers, usize, usize)> = Vec::new();
+        let (mut launches, mut routes) = (Vec::new(), Vec::new());
+        let empty = Transfers { pipes: pipes as u32, ..Transfers::default() };
+        let mut launch = empty;
         for together in ordered.chunk_by(|one, other| one.0 == other.0) {
-            let turn = together[0].0.0;
-            if launches
-                .last()
-                .is_none_or(|&(_, count, last)| last != turn || count + together.len() > most)
+            let new_routes = together
+                .iter()
+                .filter(|(_, call)| !routes.contains(&(call.collective, call.root)))
+                .count();
+            if launch.count as usize + together.len() > MAX_TRANSFERS
+                || routes.len() + new_routes > most
             {
-                launches.push((Transfers { pipes: pipes as u64, ..Transfers::default() }, 0, turn));
+                launches
+                    .push((std::mem::replace(&mut launch, empty), (routes.len() * pipes) as u32));
+                routes.clear();
             }
-            if let Some((launch, count, _)) = launches.last_mut() {
-                for (_, call) in together {
-                    launch.each[*count] = self.transfer(call, rank);
-                    *count += 1;
-                }
+            for (_, call) in together {
+                let key = (call.collective, call.root);
+                let route = routes.iter().position(|known| *known == key).unwrap_or_else(|| {
+                    routes.push(key);
+                    routes.len() - 1
+                });
+                launch.each[launch.count as usize] =
+                    Transfer { route: route as u64, ..self.transfer(call, rank) };
+                launch.count += 1;
             }
         }
-        launches.into_iter().map(|(launch, count, _)| (launch, (count * pipes) as u32)).collect()
+        launches.push((launch, (routes.len() * pipes) as u32));
+        launches
     }
 
     fn transfer(&self, call: &DeviceCall, rank: Rank) -> Transfer {
@@ -151,6 +169,7 @@ impl Pairs {
             peer: call.root as u32,
             slot_bytes: slot_bytes as u32,
             relayed: u32::from(slot_bytes == RELAYED_SLOT),
+            route: 0,
         }
     }
 }
@@ -161,6 +180,8 @@ pub struct PipePort {
     pub peer: Rank,
     ours: Pinned<Pipe>,
     theirs: Pinned<Pipe>,
+    /// Slots that have left this process, or all there will ever be once the link has ended.
+    confirmed: AtomicU64,
     watchdog: Arc<Watchdog>,
 }
 
@@ -181,6 +202,16 @@ impl PipePort {
 
     pub fn free_outgoing(&self) {
         self.ours.freed.fetch_add(1, Release);
+    }
+
+    /// Notes that every freed slot has left this process.
+    pub fn confirm_outgoing(&self) {
+        self.confirmed.store(self.ours.freed.load(Relaxed), Release);
+    }
+
+    /// Whether all that the kernels have sent would survive this process's exit.
+    pub fn is_settled(&self) -> bool {
+        self.confirmed.load(Acquire) >= self.theirs.filled.load(Acquire)
     }
 
     pub fn has_room(&self) -> bool {
@@ -204,6 +235,7 @@ impl PipePort {
 
     /// Tells our kernels that nothing more will come from the peer, or reach it.
     pub fn end(&self) {
+        self.confirmed.store(u64::MAX, Release);
         self.watchdog.status.departed[self.peer].fetch_or(LINK_ENDED, Release);
     }
 }

@@ -49,7 +49,7 @@ impl Team {
 
         // Where a stage costs a context switch, slots are large. Otherwise they should stay in the L2.
         let (budget, largest_tile) =
-            if stepped { (40 << 20, 1 << 20) } else { (16 << 20, 128 << 10) };
+            if stepped { (40 << 20, 1 << 20) } else { (16 << 20, 64 << 10) };
         let slots = blocks * 2 * (size - 1);
         let tile = (budget / slots.max(1)).min(largest_tile) / 8192 * 8192;
         // All peers' lines must fit in a block's shared memory.

@@ -30,7 +30,10 @@ thread_local!(static GROUP: RefCell<Group> = RefCell::default());
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGroupStart() -> c_int {
-    guard(|| Ok(GROUP.with_borrow_mut(|group| group.depth += 1)))
+    guard(|| {
+        GROUP.with_borrow_mut(|group| group.depth += 1);
+        Ok(())
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -44,7 +47,10 @@ extern "C" fn ncclGroupEnd() -> c_int {
             let (members, calls): (Vec<_>, Vec<_>) = calls.into_iter().unzip();
             Ok(allring::group(members.iter().map(|member| &member.comm).zip(calls)).map(drop)?)
         }
-        inner => Ok(GROUP.set(Group { depth: inner.depth - 1, ..inner })),
+        inner => {
+            GROUP.set(Group { depth: inner.depth - 1, ..inner });
+            Ok(())
+        }
     })
 }
 

@@ -171,10 +171,9 @@ impl<'a> Enqueuing<'a> {
     /// Joins the streams, once everything is enqueued, and returns the first error.
     pub(crate) fn finish(mut self) -> Result<()> {
         for batch in &mut self.batches {
+            let Some(side) = batch.side else { continue };
             // SAFETY: whoever made the buffers vouches for the streams.
-            if let Some(Err(fault)) =
-                batch.side.map(|side| unsafe { batch.lane.engine.join(side, &batch.streams) })
-            {
+            if let Err(fault) = unsafe { batch.lane.engine.join(side, &batch.streams) } {
                 batch.fail(batch.origin, batch.lane.member.group.revoke(fault));
             }
         }

@@ -61,7 +61,9 @@ impl DeviceLane {
             .flights
             .front()
             .map(|flight| flight.0.as_ref().map_err(Fault::clone).and_then(Event::has_passed))
-            && let Some(outcome) = self.outcome(passed)
+            // Its buffers are in use until then, whatever has failed.
+&& passed != Ok(false)
+&& let Some(outcome) = self.outcome(passed)
             && let Some((_, completion)) = self.flights.pop_front()
         {
             finished.add(completion, outcome.map(|()| Outcome::default()));
@@ -97,7 +99,7 @@ pub(crate) fn synchronize(core: &Core) -> Result<(), Cause> {
     let mut waiter = Waiter::new(core.member.crowded);
     loop {
         let mut lane = lock(lane);
-        let passed = lane.engine.is_idle();
+        let passed = lane.engine.is_idle().map(|idle| idle && lane.engine.has_relayed_all());
         if let Some(outcome) = lane.outcome(passed) {
             return outcome;
         }

@@ -32,7 +32,10 @@ impl Proxies {
             (Port::Relay(port), _) => {
                 thread.spawn(move || drop(relay_collectives(&port, &member, &stop)))
             }
-            (Port::Pipe(port), Some(pipes)) => return Ok(drop(pipes.send(port))),
+            (Port::Pipe(port), Some(pipes)) => {
+                let _ = pipes.send(port);
+                return Ok(());
+            }
             (Port::Pipe(port), None) => {
                 let (pipes, new_pipes) = mpsc::channel();
                 let _ = self.pipes.insert(pipes).send(port);
@@ -156,10 +159,10 @@ fn relay_pipes(
                 false
             }
         });
-        match owed.filter(|_| stopping) {
+        match owed {
             None if stopping => return Ok(()),
-            Some(peer) => patience.check(member, "a CUDA send", &[peer]),
-            None => {}
+            Some(peer) if !moved => patience.check(member, "a CUDA send", &[peer]),
+            _ => patience = Patience::default(),
         }
         waiter.after_poll(moved, |interest| {
             links.prepare_to_sleep(member, interest);
@@ -177,7 +180,7 @@ fn pump(
 ) -> Result<bool, Fault> {
     let peer = port.peer;
     if !links.open(member, peer)? {
-        return Ok(port.outgoing().is_none());
+        return Ok(port.is_settled());
     }
     if port.has_room()
         && let Some(message) = links.peek(member, peer)?
@@ -200,5 +203,8 @@ fn pump(
         port.free_outgoing();
         *moved = true;
     }
-    Ok(links.flush(member, peer)? && port.outgoing().is_none())
+    if links.flush(member, peer)? {
+        port.confirm_outgoing();
+    }
+    Ok(port.is_settled())
 }

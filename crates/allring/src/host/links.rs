@@ -97,10 +97,10 @@ impl Links {
         member: &Member,
         peer: Rank,
         direction: Direction,
-        operation: impl FnOnce(&mut dyn Link) -> io::Result<Option<T>>,
+        operation: impl FnOnce(&mut (dyn Link + 'static)) -> io::Result<Option<T>>,
     ) -> Result<Option<T>, Fault> {
         let slot = &mut self.slots[peer];
-        match slot.link.as_deref_mut().map_or(Ok(None), |link| operation(link)) {
+        match slot.link.as_deref_mut().map_or(Ok(None), operation) {
             Ok(Some(value)) => return Ok(Some(value)),
             Ok(None) if slot.peer_gone => return Err(member.group.missing(peer)),
             Ok(None) => {}
@@ -129,7 +129,7 @@ impl Links {
     #[inline]
     pub(crate) fn flush(&mut self, member: &Member, peer: Rank) -> Result<bool, Fault> {
         let lost = self.slots[peer].closed.is_some();
-        let flush = |link: &mut dyn Link| match lost {
+        let flush = |link: &mut (dyn Link + 'static)| match lost {
             true => Err(io::ErrorKind::BrokenPipe.into()),
             false => Ok(link.flush()?.then_some(())),
         };

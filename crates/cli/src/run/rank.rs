@@ -70,8 +70,8 @@ impl RankProcess {
             }
         };
         // SAFETY: `detach` only makes system calls, which is allowed between fork and exec.
-        let mut started =
-            Self { child: unsafe { command.pre_exec(detach) }.spawn()?, relays: Vec::new() };
+        unsafe { command.pre_exec(detach) };
+        let mut started = Self { child: command.spawn()?, relays: Vec::new() };
         if let (Some(stdout), Some(stderr)) =
             (started.child.stdout.take(), started.child.stderr.take())
         {

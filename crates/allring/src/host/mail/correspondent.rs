@@ -12,7 +12,7 @@ use std::ptr;
 use allring_plan::{Collective, ErrorKind, Fault, Rank, Signature, message_limit};
 use allring_transport::Message;
 
-use super::Letter;
+use super::{Letter, fail};
 use crate::Outcome;
 use crate::completion::Finished;
 use crate::host::Links;
@@ -146,6 +146,17 @@ impl Correspondent {
             office.links.release(peer);
             office.moved = true;
         }
+        match self.write_some(peer, office) {
+            // The peer reads no more, but what it sent may still be on the link.
+            Err(fault) if office.is_clean_end(&fault) => {
+                fail(self.take_letters(), &fault, office.finished);
+                Ok(())
+            }
+            other => other,
+        }
+    }
+
+    fn write_some(&mut self, peer: Rank, office: &mut Office<'_>) -> Result<(), Fault> {
         for _ in 0..FRAMES_PER_POLL {
             if !self.write(peer, office)? {
                 break;

@@ -51,6 +51,11 @@ impl Mailroom {
         self.fresh.push(Letter { job, completion, moved: 0, patience: Patience::default() });
     }
 
+    pub(crate) fn is_idle(&mut self) -> bool {
+        let mut held = self.peers.values_mut().flat_map(Correspondent::letters);
+        self.fresh.is_empty() && self.unmatched.is_empty() && held.next().is_none()
+    }
+
     /// Moves what can be moved, and says whether anything did.
     pub(crate) fn progress(&mut self, member: &Member, finished: &mut Finished) -> bool {
         let outcome = member.check().and_then(|()| {
@@ -105,10 +110,7 @@ impl Mailroom {
         let mut office = Office { member, links, unmatched, arrivals, finished, moved: false };
         for (&peer, correspondent) in peers.iter_mut() {
             match correspondent.exchange(peer, from_anybody, &mut office) {
-                // A peer that ended cleanly fails only the calls that need it.
-                Err(fault)
-                    if fault.kind == ErrorKind::PeerLost && member.group.cause().is_none() =>
-                {
+                Err(fault) if office.is_clean_end(&fault) => {
                     correspondent.ended = true;
                     fail(correspondent.take_letters(), &fault, office.finished);
                     office.fail_unmatched(|job| !job.any_source && job.root == peer, &fault);
@@ -149,6 +151,11 @@ fn fail(letters: impl IntoIterator<Item = Letter>, fault: &Fault, finished: &mut
 }
 
 impl Office<'_> {
+    /// A peer that ended cleanly fails only the calls that need it.
+    fn is_clean_end(&self, fault: &Fault) -> bool {
+        fault.kind == ErrorKind::PeerLost && self.member.group.cause().is_none()
+    }
+
     fn fail_unmatched(&mut self, doomed: impl Fn(&Job) -> bool, fault: &Fault) {
         let (lost, kept): (VecDeque<_>, _) =
             self.unmatched.drain(..).partition(|letter| doomed(&letter.job));
