@@ -148,7 +148,7 @@ def measure_allring(options: argparse.Namespace) -> Times:
 
 
 def leave_the_network() -> None:
-    """Moves this process to a network that has only loopback, so that no library can pick another."""
+    """Moves this process to a network with only loopback, so that no library picks another."""
     new_user, new_network, set_flags, up = 0x10000000, 0x40000000, 0x8914, 0x1
     user, group = os.geteuid(), os.getegid()
     if ctypes.CDLL(None).unshare(new_network | (new_user if user else 0)) != 0:
@@ -174,9 +174,8 @@ def print_table(rounds: dict[str, list[Times]]) -> None:
         each = [theirs / ours for theirs, ours in zip(times[best], times["allring"], strict=True)]
         columns = (f"{median:>11.3f}" for median in medians.values())
         print(f"{size:>10}", *columns, f"{ratios[-1]:>7.2f}  {min(each):.2f} to {max(each):.2f}")
-    print(
-        f"times in microseconds; geometric mean of the ratios: {statistics.geometric_mean(ratios):.2f}"
-    )
+    mean = statistics.geometric_mean(ratios)
+    print(f"times in microseconds; geometric mean of the ratios: {mean:.2f}")
 
 
 def main() -> None:

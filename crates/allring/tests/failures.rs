@@ -248,3 +248,24 @@ fn running_out_of_descriptors_is_an_error_with_the_system_text() {
     });
     Job::new(2).start().succeed([0]);
 }
+
+#[test]
+fn a_mismatch_in_which_no_message_is_read_is_still_found() {
+    with_each_rank(|comm| {
+        let odd = comm.rank() == 1;
+        let mut data = vec![1.0f32; 4_000_000];
+        let call = match &*setting::<String>("MISMATCH") {
+            "root" => Call::broadcast(&mut data, 1 - usize::from(odd)),
+            "collective" if odd => Call::broadcast(&mut data, 0),
+            "count" if odd => Call::all_reduce(&mut data[..2], Op::Sum),
+            _ => Call::all_reduce(&mut data, Op::Sum),
+        };
+        let error = comm.run(call).unwrap_err();
+        assert!(error.kind() == ErrorKind::Mismatch && error.peers().contains(&1), "{error}");
+    });
+    for transport in TRANSPORTS {
+        for (size, mismatch) in [(2, "root"), (5, "root"), (5, "collective"), (20, "count")] {
+            Job::over(size, transport).set("MISMATCH", mismatch).run();
+        }
+    }
+}

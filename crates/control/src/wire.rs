@@ -3,7 +3,7 @@
 
 use std::io;
 
-use allring_plan::{Fault, Rank};
+use allring_plan::{Fault, Rank, Signature};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -115,6 +115,12 @@ pub enum Note {
     Ping,
     Pong,
     Fact(Fact),
+    /// The sender has waited a while for the receiver, in this collective.
+    Stalled {
+        group: GroupId,
+        lane: u8,
+        call: Signature,
+    },
     /// For the peer's communicator. A descriptor may come with the frame.
     Parcel {
         group: GroupId,

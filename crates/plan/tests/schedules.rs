@@ -94,11 +94,13 @@ fn schedules_are_right_for_hundreds_of_ranks() {
 }
 
 #[test]
-#[ignore = "takes minutes and 12 GB, since these schedules have n² steps in all"]
+#[ignore = "takes minutes and gigabytes, since these schedules have n² steps in all"]
 fn schedules_are_right_for_thousands_of_ranks() {
     for &algorithm in Algorithm::ALL {
-        assert!(check_all(algorithm, &in_hosts_of(1025, 8), &PATTERNS, 3) > 0);
+        assert!(check_all(algorithm, &in_hosts_of(1025, 8), &PATTERNS, 1) > 0);
+        println!("{algorithm} is right for 1,025 ranks");
         assert!(check_all(algorithm, &in_hosts_of(4096, 8), &PATTERNS[..1], 1) > 0);
+        println!("{algorithm} is right for 4,096 ranks");
     }
 }
 

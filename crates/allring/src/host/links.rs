@@ -36,7 +36,7 @@ struct Slot {
 }
 
 pub(crate) struct Links {
-    lane: Lane,
+    pub lane: Lane,
     slots: Vec<Slot>,
     /// What the latest poll could not get past.
     obstacles: Vec<(Rank, Direction)>,

@@ -104,6 +104,7 @@ impl Run {
         interest: &mut Interest,
     ) {
         let awaited = links.prepare_to_sleep(member, interest);
+        self.patience.compare_notes(member, links.lane, self.job.signature, &awaited);
         self.patience.check(member, self.job.signature, &awaited);
     }
 

@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock, Weak};
 
 use allring_log::log;
-use allring_plan::{ErrorKind, Fault, Rank};
+use allring_plan::{ErrorKind, Fault, Rank, Signature};
 
 use super::{Command, LinkKey, LinkState, Medium, Parcel, Shared, Watcher};
 use crate::wire::{Cause, Departure, Fact, GroupId, Note, Topic};
@@ -24,13 +24,18 @@ impl Health {
         self.cause.set(cause.clone()).is_ok()
     }
 
+    /// A rank of the endpoint, in the group's numbering.
+    fn rank_of(&self, endpoint_rank: Rank) -> Option<Rank> {
+        self.members.iter().position(|&rank| rank == endpoint_rank)
+    }
+
     pub(super) fn rank(&self) -> Rank {
         self.rank
     }
 
     /// Fails the group if a member's departure means that it must.
     pub(super) fn note_departure(&self, shared: &Shared, departed: Rank, how: Departure) {
-        let Some(rank) = self.members.iter().position(|&member| member == departed) else { return };
+        let Some(rank) = self.rank_of(departed) else { return };
         let place = shared.cards[departed].whereabouts();
         let fault = match how {
             Departure::Died => Fault::lost(rank, format_args!("({place}) died")),
@@ -111,11 +116,7 @@ impl Group {
         let ready = desk.links.iter().filter(|(key, state)| {
             (key.group, key.lane) == (self.id, lane) && matches!(state, LinkState::Ready(_))
         });
-        ready
-            .filter_map(|(key, _)| {
-                self.health.members.iter().position(|&member| member == key.peer)
-            })
-            .collect()
+        ready.filter_map(|(key, _)| self.health.rank_of(key.peer)).collect()
     }
 
     /// Why the group was revoked, if it was.
@@ -173,6 +174,22 @@ impl Group {
         }
     }
 
+    /// Tells `peer` that this rank has waited a while for it in `call`.
+    pub fn tell_stall(&self, peer: Rank, lane: u8, call: Signature) {
+        let note = Note::Stalled { group: self.id, lane, call };
+        self.shared.command(Command::Send(self.health.members[peer], note, None));
+    }
+
+    /// A peer that waits for us in a call with the number of `ours`, but in another call.
+    pub fn conflicting_stall(&self, lane: u8, ours: &Signature) -> Option<(Rank, Signature)> {
+        let desk = lock(&self.shared.desk);
+        let mut here =
+            desk.stalls.iter().filter(|(key, _)| (key.group, key.lane) == (self.id, lane));
+        let (key, theirs) =
+            here.find(|(_, theirs)| theirs.sequence == ours.sequence && *theirs != ours)?;
+        Some((self.health.rank_of(key.peer)?, *theirs))
+    }
+
     pub fn send_parcel(&self, peer: Rank, topic: Topic, parcel: Parcel) {
         let note = Note::Parcel { group: self.id, topic, bytes: parcel.bytes };
         self.shared.command(Command::Send(self.health.members[peer], note, parcel.descriptor));
@@ -197,10 +214,11 @@ impl Group {
         let mut desk = lock(&self.shared.desk);
         desk.groups.remove(&self.id);
         desk.closed.insert(self.id);
+        desk.stalls.retain(|key, _| key.group != self.id);
         desk.parcels.retain(|key, _| key.0 != self.id);
         let ours = desk.links.extract_if(|key, _| key.group == self.id);
         let untaken = ours.filter_map(|(key, mut state)| {
-            let peer = self.health.members.iter().position(|&member| member == key.peer)?;
+            let peer = self.health.rank_of(key.peer)?;
             Some((peer, key.lane, state.take()?))
         });
         untaken.collect()

@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use allring_plan::{Fault, Rank};
+use allring_plan::{Fault, Rank, Signature};
 pub use group::Group;
 use group::Health;
 use mio::Waker;
@@ -86,6 +86,8 @@ struct Desk {
     early_causes: HashMap<GroupId, Cause>,
     gone: HashMap<Rank, Departure>,
     links: HashMap<LinkKey, LinkState>,
+    /// The last call in which each peer said that it waited for us.
+    stalls: HashMap<LinkKey, Signature>,
     parcels: HashMap<(GroupId, Rank, Topic), VecDeque<Parcel>>,
 }
 

@@ -339,6 +339,12 @@ impl Service {
                     desk.parcels.entry((group, peer, topic)).or_default().push_back(parcel);
                 }
             }
+            Ok(Note::Stalled { group, lane, call }) => {
+                let mut desk = lock(&self.shared.desk);
+                if !desk.closed.contains(&group) {
+                    desk.stalls.insert(LinkKey { group, peer, lane }, call);
+                }
+            }
             Ok(note) => self.membership.receive(peer, &note),
             Err(error) => {
                 log!(Warn, Net, self.shared.rank, "rank {peer} sent {error}");
