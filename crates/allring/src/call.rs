@@ -2,7 +2,7 @@
 
 use allring_plan::Collective;
 
-use crate::{Buffers, Op};
+use crate::{Buffers, CancelToken, Op};
 
 /// One operation and its arguments. [`Communicator::run`](crate::Communicator::run) makes it.
 ///
@@ -21,6 +21,7 @@ pub struct Call<'a> {
     pub(crate) tag: u32,
     /// The lengths of the input's parts, and of the output's, where they are uneven.
     pub(crate) counts: [&'a [usize]; 2],
+    pub(crate) cancel: Option<CancelToken>,
 }
 
 impl<'a> Call<'a> {
@@ -34,7 +35,18 @@ impl<'a> Call<'a> {
             any_source: false,
             tag: 0,
             counts: [&[]; 2],
+            cancel: None,
         }
+    }
+
+    /// Lets `token` end this call, which then fails as [`Cancelled`](crate::ErrorKind::Cancelled) unless
+    /// it has already succeeded.
+    ///
+    /// A send or receive on host memory whose data has not begun to move is withdrawn, and no receive ever
+    /// sees such a send. Cancelling any other call revokes the communicator. A call with a token cannot be
+    /// captured in a graph.
+    pub fn cancel_token(self, token: &CancelToken) -> Self {
+        Self { cancel: Some(token.clone()), ..self }
     }
 
     /// Every rank's output becomes the element-wise reduction of all ranks' inputs.

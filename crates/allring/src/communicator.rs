@@ -3,15 +3,16 @@
 use std::fmt;
 use std::sync::Arc;
 
-use allring_control::{Cause, lock};
-use allring_plan::{Fault, Keyword};
+use allring_control::{Cause, fork, lock};
+use allring_plan::{Collective, ErrorKind, Fault, Keyword, Rank};
 
+use crate::birth::Birth;
 use crate::completion::Completion;
 use crate::core::{Core, drive};
 use crate::error::Origin;
 use crate::job::Job;
 use crate::member::Member;
-use crate::{Buffers, Call, Op, Outcome, Result, Transport, device, progress};
+use crate::{Buffers, Call, CancelToken, Op, Outcome, Result, Transport, device, progress};
 
 /// One rank's handle on a set of ranks.
 ///
@@ -25,26 +26,79 @@ use crate::{Buffers, Call, Op, Outcome, Result, Transport, device, progress};
 /// is intact, and the output is undefined.
 ///
 /// Dropping it waits for its CUDA calls, and tells the peers that this rank has finished. What it has sent
-/// is still delivered. Dropping it with host requests outstanding aborts it.
+/// is still delivered. Dropping it with host requests outstanding aborts it. In a forked child every call
+/// fails, and dropping it does nothing.
 pub struct Communicator {
-    pub(crate) core: Arc<Core>,
+    birth: Birth,
+    rank: Rank,
+    size: usize,
+    /// Tells the process that made it from a forked child.
+    generation: u32,
 }
 
 impl Communicator {
+    pub(crate) fn born(birth: Birth, rank: Rank, size: usize) -> Self {
+        Self { birth, rank, size, generation: fork::generation() }
+    }
+
     pub(crate) fn of(member: Member) -> Result<Self, Fault> {
-        Ok(Self { core: Arc::new(Core::new(member)?) })
+        let (rank, size) = (member.rank(), member.group.size());
+        Ok(Self::born(Birth::over(Core::new(member)?), rank, size))
     }
 
     /// This rank's number, from 0.
     #[inline]
     pub fn rank(&self) -> usize {
-        self.core.member.rank()
+        self.rank
     }
 
     /// The number of ranks.
     #[inline]
     pub fn size(&self) -> usize {
-        self.core.member.group.size()
+        self.size
+    }
+
+    #[inline(always)]
+    fn is_inherited(&self) -> bool {
+        self.generation != fork::generation()
+    }
+
+    /// `None` while init goes on.
+    #[inline(always)]
+    pub(crate) fn core_if_made(&self, origin: Origin) -> Result<Option<&Arc<Core>>> {
+        let inherited = || {
+            Fault::new(
+                ErrorKind::Unsupported,
+                "a forked child cannot use its parent's communicator",
+            )
+        };
+        match self.birth.outcome() {
+            _ if self.is_inherited() => Err(origin.error(self.rank, inherited())),
+            Some(Ok(core)) => Ok(Some(core)),
+            Some(Err(fault)) => {
+                Err(Origin { operation: "init", ..origin }.error(self.rank, fault.clone()))
+            }
+            None => Ok(None),
+        }
+    }
+
+    /// Waits for init, unless `token` is cancelled.
+    #[inline(always)]
+    pub(crate) fn core(&self, token: Option<&CancelToken>, origin: Origin) -> Result<&Arc<Core>> {
+        loop {
+            if let Some(core) = self.core_if_made(origin)? {
+                return Ok(core);
+            }
+            if self.birth.wait(token).is_none() {
+                return Err(origin
+                    .error(self.rank, Fault::cancelled(self.rank, "stopped waiting for init")));
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn core_for(&self, call: &Call<'_>, origin: Origin) -> Result<&Arc<Core>> {
+        self.core(call.cancel.as_ref(), origin)
     }
 
     pub(crate) fn job(&self, call: &Call<'_>, origin: Origin) -> Result<Job> {
@@ -54,12 +108,14 @@ impl Communicator {
     /// Makes a call, and waits for it to end or, on CUDA memory, to be enqueued.
     #[track_caller]
     pub fn run(&self, call: Call<'_>) -> Result<Outcome> {
-        let (core, origin, rank) =
-            (&*self.core, Origin::caller(call.collective.name()), self.rank());
+        let (origin, rank) = (Origin::caller(call.collective.name()), self.rank());
+        let core = self.core_for(&call, origin)?;
         let mut checked = Job::new(&call, rank, self.size());
         let job = checked.as_mut().map_err(|fault| origin.error(rank, fault.clone()))?;
         if job.stream.is_some() {
-            return device::enqueue_one(core, job, origin, false).map(|()| Outcome::default());
+            device::enqueue_one(core, job, origin, false)?;
+            progress::watch_token(core, job);
+            return Ok(Outcome::default());
         }
         if !job.is_point_to_point()
             && let mut engine = lock(&core.collectives)
@@ -67,19 +123,19 @@ impl Communicator {
         {
             return engine.run(&core.member, job).map_err(|cause| origin.revoked(rank, cause));
         }
-        self.post_and_wait(job).map_err(|cause| origin.revoked(rank, cause))
+        post_and_wait(core, job).map_err(|cause| origin.revoked(rank, cause))
     }
 
-    #[inline(never)]
-    fn post_and_wait(&self, job: &Job) -> Result<Outcome, Cause> {
-        let completion = Arc::<Completion>::default();
-        self.core.post(job.clone(), Arc::clone(&completion));
-        loop {
-            match completion.verdict() {
-                Some(verdict) => return verdict.clone(),
-                None => drive(&[&self.core], || completion.verdict().is_some()),
-            }
-        }
+    /// Gives every rank the numbers of all, in a call of the library's own.
+    #[track_caller]
+    pub(crate) fn swap<const N: usize>(
+        &self,
+        collective: Collective,
+        own: [i64; N],
+    ) -> Result<Vec<[i64; N]>> {
+        let mut all = vec![[0; N]; self.size()];
+        self.run(Call { collective, ..Call::all_gather((&own, all.as_flattened_mut())) })?;
+        Ok(all)
     }
 
     /// Waits until the streams have passed every CUDA call made or replayed so far, and fails if one of
@@ -91,7 +147,8 @@ impl Communicator {
     #[track_caller]
     pub fn synchronize(&self) -> Result<()> {
         let origin = Origin::caller("synchronize");
-        device::synchronize(&self.core).map_err(|cause| origin.revoked(self.rank(), cause))
+        device::synchronize(self.core(None, origin)?)
+            .map_err(|cause| origin.revoked(self.rank(), cause))
     }
 
     /// Runs [`Call::all_reduce`].
@@ -115,34 +172,55 @@ impl Communicator {
         self.run(Call::barrier()).map(drop)
     }
 
-    /// Fails with the first cause if the communicator has been revoked. This never waits.
-    #[track_caller]
-    pub fn check(&self) -> Result<()> {
-        let origin = Origin::caller("the communicator");
-        self.core.member.check().map_err(|cause| origin.revoked(self.rank(), cause))
+    /// Revokes the communicator on every rank, which ends its calls and releases their streams. It returns
+    /// at once, from any thread, and needs no help from a peer. This rank can still [`shrink`](Self::shrink).
+    pub fn revoke(&self) {
+        if let Some(core) = self.birth.abandon().filter(|_| !self.is_inherited()) {
+            core.revoke("revoked the communicator");
+        }
     }
 
-    /// Revokes the communicator on every rank. It returns at once, from any thread, and needs no help
-    /// from a peer.
+    /// As [`revoke`](Self::revoke), and this rank gives up for good: it leaves a shrink that is under way, and
+    /// peers that shrink do not wait for it.
     pub fn abort(&self) {
-        self.core.member.cancel("aborted the communicator");
+        if let Some(core) = self.birth.abandon().filter(|_| !self.is_inherited()) {
+            core.abort();
+        }
     }
 
-    /// How host memory travels to `peer`. `None` for this rank, and for one that does not exist.
+    /// How host memory travels to `peer`. `None` for this rank, for one that does not exist, and until
+    /// init has succeeded.
     pub fn transport(&self, peer: usize) -> Option<Transport> {
+        let core = self.birth.outcome()?.as_ref().ok()?;
         (peer < self.size() && peer != self.rank())
-            .then(|| self.core.member.topology.transport(self.rank(), peer))
+            .then(|| core.member.topology.transport(self.rank(), peer))
+    }
+}
+
+#[inline(never)]
+fn post_and_wait(core: &Core, job: &Job) -> Result<Outcome, Cause> {
+    let completion = Completion::awaited();
+    core.post(job.clone(), Arc::clone(&completion));
+    loop {
+        match completion.verdict() {
+            Some(verdict) => return verdict.clone(),
+            None => drive(&[core], || completion.verdict().is_some()),
+        }
     }
 }
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        let core = &self.core;
+        if self.is_inherited() {
+            return self.birth.disown();
+        }
+        let Some(core) = self.birth.end() else { return };
         progress::withdraw(core);
+        core.member.release_streams.cancel();
         if core.has_host_calls() {
             core.member.cancel("dropped the communicator with calls outstanding");
         }
-        drive(&[core], || core.outstanding() == 0);
+        core.drain();
     }
 }
 

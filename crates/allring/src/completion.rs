@@ -2,6 +2,8 @@
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Waker;
 
@@ -25,11 +27,25 @@ pub(crate) type Verdict = Result<Outcome, Cause>;
 pub(crate) struct Completion {
     verdict: OnceLock<Verdict>,
     waker: Mutex<Option<Waker>>,
+    awaited: AtomicBool,
     /// The call's buffers, if it owns them. They stay here until it ends, even if its request is dropped.
     pub buffers: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
 impl Completion {
+    /// For a call whose thread does nothing else until it has ended.
+    pub(crate) fn awaited() -> Arc<Self> {
+        Arc::new(Self { awaited: true.into(), ..Self::default() })
+    }
+
+    pub(crate) fn mark_awaited(&self) {
+        self.awaited.store(true, Relaxed);
+    }
+
+    pub(crate) fn is_awaited(&self) -> bool {
+        self.awaited.load(Relaxed)
+    }
+
     /// Once this is set, nothing touches the call's buffers.
     pub(crate) fn verdict(&self) -> Option<&Verdict> {
         self.verdict.get()

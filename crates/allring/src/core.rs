@@ -7,21 +7,22 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
-use allring_control::lock;
+use allring_control::agreement::Completed;
+use allring_control::{Lane, lock};
 use allring_cuda::Gpu;
 use allring_plan::Fault;
 use allring_transport::{Interest, Waiter};
 
 use crate::completion::{Completion, Finished};
 use crate::device::DeviceLane;
-use crate::host::{Engine, Lane, Mailroom, close_untaken_links};
+use crate::host::{Engine, Mailroom, close_untaken_links};
 use crate::job::Job;
 use crate::member::Member;
 
 /// The lanes are declared first, so that links close before the endpoint says goodbye.
 pub(crate) struct Core {
     pub collectives: Mutex<Engine>,
-    mail: Mutex<Mailroom>,
+    pub mail: Mutex<Mailroom>,
     pub device: Option<Mutex<DeviceLane>>,
     /// Calls that are posted and not finished.
     outstanding: AtomicUsize,
@@ -61,6 +62,28 @@ impl Core {
         !(lock(&self.collectives).is_idle() && lock(&self.mail).is_idle())
     }
 
+    pub(crate) fn completed(&self) -> Result<Completed, Fault> {
+        let on_device = self.device.as_ref().map_or(Ok(0), |lane| lock(lane).completed())?;
+        Ok([lock(&self.collectives).completed, on_device])
+    }
+
+    /// Revokes the communicator, and lets its streams go on.
+    pub(crate) fn revoke(&self, what: &str) {
+        self.member.release_streams.cancel();
+        self.member.cancel(what);
+    }
+
+    pub(crate) fn abort(&self) {
+        const WHAT: &str = "aborted the communicator";
+        self.revoke(WHAT);
+        self.member.group.withdraw(Fault::cancelled(self.member.rank(), WHAT));
+    }
+
+    /// Waits for the posted calls to end.
+    pub(crate) fn drain(&self) {
+        drive(&[self], || self.outstanding() == 0);
+    }
+
     pub(crate) fn is_driven(&self) -> bool {
         self.drivers.load(Acquire) > 0
     }
@@ -69,8 +92,8 @@ impl Core {
     pub(crate) fn post(&self, job: Job, completion: Arc<Completion>) {
         self.outstanding.fetch_add(1, AcqRel);
         match (job.stream, &self.device) {
-            (Some(stream), Some(device)) => lock(device).watch(stream, completion),
-            _ if job.is_point_to_point() => lock(&self.mail).post(job, completion),
+            (Some(stream), Some(device)) => lock(device).watch(job, stream, completion),
+            _ if job.is_point_to_point() => lock(&self.mail).post(&self.member, job, completion),
             _ => lock(&self.collectives).post(job, completion),
         }
     }

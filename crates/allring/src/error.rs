@@ -44,11 +44,17 @@ impl Origin {
     /// The error for a communicator's first failure, on whichever rank that was.
     #[cold]
     pub(crate) fn revoked(self, rank: impl Into<Option<Rank>>, cause: Cause) -> Error {
-        let error = Error(Box::new(Details { origin: self, rank: rank.into(), cause }));
+        let error = self.quiet(rank, cause);
         if allring_log::level_was_chosen() {
             log!(Warn, Coll, error.rank(), "{error}");
         }
         error
+    }
+
+    /// As `revoked`, for questions that may be asked over and over, and so are not logged.
+    #[cold]
+    pub(crate) fn quiet(self, rank: impl Into<Option<Rank>>, cause: Cause) -> Error {
+        Error(Box::new(Details { origin: self, rank: rank.into(), cause }))
     }
 }
 

@@ -7,7 +7,8 @@ use allring_plan::Keyword;
 use crate::completion::Completion;
 use crate::core::{Core, drive};
 use crate::error::Origin;
-use crate::{Call, Communicator, Outcome, Result, device};
+use crate::job::Job;
+use crate::{Call, Communicator, Outcome, Result, device, progress};
 
 /// Makes calls together, on any communicators, and returns their outcomes in order.
 ///
@@ -31,22 +32,22 @@ pub fn group<'a>(
     let caller = Origin::caller("group");
     let check = |(comm, call): (&'a Communicator, Call<'a>)| {
         let origin = Origin { operation: call.collective.name(), ..caller };
-        Ok((&*comm.core, comm.job(&call, origin)?, origin))
+        Ok((comm.core_for(&call, origin)?, comm.job(&call, origin)?, origin))
     };
     let jobs = calls.into_iter().map(check).collect::<Result<Vec<_>>>()?;
     let enqueuing = device::Enqueuing::prepare(
         jobs.iter()
             .filter(|entry| entry.1.stream.is_some())
-            .map(|(core, job, origin)| (*core, job, *origin)),
+            .map(|(core, job, origin)| (&***core, job, *origin)),
     )?;
 
-    let mut cores: Vec<&Core> = jobs.iter().map(|entry| entry.0).collect();
+    let mut cores: Vec<&Core> = jobs.iter().map(|entry| &**entry.0).collect();
     cores.sort_unstable_by_key(|core| std::ptr::from_ref(*core));
     cores.dedup_by(|one, other| std::ptr::eq(*one, *other));
-    let post = |(core, job, _): &(&Core, crate::job::Job, _)| {
+    let post = |(core, job, _): &(&Arc<Core>, Job, _)| {
         job.stream
             .is_none()
-            .then(Arc::<Completion>::default)
+            .then(Completion::awaited)
             .inspect(|completion| core.post(job.clone(), Arc::clone(completion)))
     };
     let completions: Vec<_> = jobs.iter().map(post).collect();
@@ -62,12 +63,13 @@ pub fn group<'a>(
     });
 
     let outcome =
-        |((core, _, origin), completion): (&(&Core, _, Origin), &Option<Arc<Completion>>)| {
+        |((core, _, origin), completion): (&(&Arc<Core>, _, Origin), &Option<Arc<Completion>>)| {
             let verdict = completion.as_ref().and_then(|completion| completion.verdict().cloned());
             verdict
                 .unwrap_or(Ok(Outcome::default()))
                 .map_err(|cause| origin.revoked(core.member.rank(), cause))
         };
     enqueued?;
+    jobs.iter().for_each(|(core, job, _)| progress::watch_token(core, job));
     jobs.iter().zip(&completions).map(outcome).collect()
 }

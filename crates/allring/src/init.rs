@@ -6,6 +6,8 @@ use std::sync::Arc;
 use allring_control::{Application, Endpoint, Ticket, wire};
 use allring_plan::{ErrorKind, Fault, MAX_RANKS, Rank};
 
+use crate::birth::Birth;
+use crate::core::Core;
 use crate::error::Origin;
 use crate::member::{Member, Profile};
 use crate::options::Settings;
@@ -22,7 +24,7 @@ impl Communicator {
     #[track_caller]
     pub fn new_with(id: &UniqueId, rank: usize, size: usize, options: &Options) -> Result<Self> {
         let origin = Origin::caller("init");
-        let joined = options.resolve().and_then(|settings| join(id.0, rank, size, settings, None));
+        let joined = options.resolve().and_then(|settings| begin(id.0, rank, size, settings));
         joined.map_err(|fault| origin.error(rank, fault))
     }
 
@@ -48,7 +50,7 @@ impl Communicator {
                     "NCCL_COMM_ID is not set: set it to a host:port at which rank 0 can listen",
                 ));
             }
-            join(UniqueId::make(&settings)?.0, rank, size, settings, None)
+            begin(UniqueId::make(&settings)?.0, rank, size, settings)
         });
         joined.map_err(|fault| origin.error(rank, fault))
     }
@@ -79,14 +81,27 @@ fn check_rank(rank: Rank, size: usize) -> Result<(), Fault> {
     }
 }
 
+fn begin(
+    ticket: Ticket,
+    rank: Rank,
+    size: usize,
+    settings: Settings,
+) -> Result<Communicator, Fault> {
+    check_rank(rank, size)?;
+    let birth = match settings.blocking {
+        true => Birth::over(join(ticket, rank, size, settings, &CancelToken::new())?),
+        false => Birth::begin(move |abandoned| join(ticket, rank, size, settings, abandoned))?,
+    };
+    Ok(Communicator::born(birth, rank, size))
+}
+
 fn join(
     ticket: Ticket,
     rank: Rank,
     size: usize,
     settings: Settings,
-    abandoned: Option<&CancelToken>,
-) -> Result<Communicator, Fault> {
-    check_rank(rank, size)?;
+    abandoned: &CancelToken,
+) -> Result<Core, Fault> {
     let meeting = Application {
         ticket,
         rank,
@@ -95,13 +110,11 @@ fn join(
         host_id: settings.host_id.as_deref(),
         profile: Profile::of(&settings).map(|profile| wire::encode(&profile)),
         timeout: settings.timeout,
-        cancelled: &|| {
-            settings.cancel.is_cancelled() || abandoned.is_some_and(CancelToken::is_cancelled)
-        },
+        cancelled: &|| settings.cancel.is_cancelled() || abandoned.is_cancelled(),
     }
     .meet()?;
     let endpoint = Arc::new(Endpoint::start(meeting, settings.peer_timeout)?);
-    Communicator::of(Member::new(endpoint.world(), endpoint, settings)?)
+    Core::new(Member::new(endpoint.world(), endpoint, settings)?)
 }
 
 /// The ranks meet as any others do, over loopback, each on a thread that lasts until they have met.
@@ -119,8 +132,10 @@ fn join_locally(options: &[Options]) -> Result<Vec<Communicator>, Fault> {
     let joined: Vec<_> = std::thread::scope(|threads| {
         let spawn = |(rank, settings)| {
             let (settings, abandoned) = (Settings { ip: None, ..settings }, &abandoned);
-            let work =
-                move || join(ticket, rank, size, settings, Some(abandoned)).map_err(fail).ok();
+            let work = move || {
+                let core = join(ticket, rank, size, settings, abandoned).map_err(fail).ok()?;
+                Some(Communicator::born(Birth::over(core), rank, size))
+            };
             let spawned = std::thread::Builder::new().spawn_scoped(threads, work);
             spawned.map_err(|error| fail(Fault::system("starting a thread", error))).ok()
         };

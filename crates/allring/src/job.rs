@@ -6,7 +6,7 @@ use std::sync::Arc;
 use allring_plan::{Collective, DataType, Fault, Layout, Operator, Rank, Signature};
 
 use crate::buffers::Span;
-use crate::{Call, Op, Scalar};
+use crate::{Call, CancelToken, Op, Scalar};
 
 /// A valid call. Its pointers are good for as long as the call's buffers are borrowed.
 #[derive(Clone)]
@@ -29,6 +29,7 @@ pub(crate) struct Job {
     /// The size of the larger buffer on a rank that has both.
     pub bytes: usize,
     pub signature: Signature,
+    pub cancel: Option<CancelToken>,
 }
 
 // SAFETY: the pointers stand for the call's `Buffers`, which are `Send`.
@@ -46,6 +47,16 @@ impl Job {
     #[inline]
     pub(crate) fn is_point_to_point(&self) -> bool {
         matches!(self.collective, Collective::Send | Collective::Receive)
+    }
+
+    #[inline]
+    pub(crate) fn is_cancelled(&self) -> bool {
+        self.cancel.as_ref().is_some_and(CancelToken::is_cancelled)
+    }
+
+    /// The other end of a send or receive, if it is known.
+    pub(crate) fn peer(&self) -> Option<Rank> {
+        (self.is_point_to_point() && !self.any_source).then_some(self.root)
     }
 
     #[inline(always)]
@@ -118,6 +129,7 @@ impl Job {
             layout,
             bytes: elements.saturating_mul(data_type.size()),
             signature: Signature::new(collective, data_type, operator, count, detail),
+            cancel: call.cancel.clone(),
         })
     }
 }

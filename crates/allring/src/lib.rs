@@ -21,9 +21,11 @@
 //! ```
 #![warn(missing_docs)]
 
+mod birth;
 mod buffers;
 mod call;
 mod cancel;
+mod clique;
 mod communicator;
 mod completion;
 mod core;
@@ -31,6 +33,7 @@ mod device;
 mod element;
 mod error;
 mod group;
+mod health;
 mod host;
 mod id;
 mod init;
@@ -42,6 +45,7 @@ mod op;
 mod options;
 mod progress;
 mod request;
+mod shrink;
 mod split;
 
 pub use allring_log::LogLevel;
@@ -49,18 +53,21 @@ pub use allring_plan::{Algorithm, DataType, ErrorKind, Transport};
 pub use buffers::{Buffers, Storage};
 pub use call::Call;
 pub use cancel::CancelToken;
+pub use clique::{Clique, CliqueGuard, CliqueKey, Cliques};
 pub use communicator::Communicator;
 pub use completion::Outcome;
 pub use element::{Element, F8E4M3, F8E5M2};
 pub use error::{Error, Result};
 pub use group::group;
 pub use half::{bf16, f16};
+pub use health::{Health, State, Straggler};
 pub use id::UniqueId;
 pub use launch::Launch;
 pub use logging::Logging;
 pub use op::{Op, Scalar};
 pub use options::Options;
 pub use request::{OwnedRequest, Request, Scope, scope};
+pub use shrink::Shrunk;
 
 /// Compiles the README's example.
 #[cfg(doctest)]

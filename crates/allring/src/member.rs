@@ -1,16 +1,18 @@
 //! One rank's standing in one communicator: what it knows of the others, which never changes.
 
 use std::collections::HashMap;
+use std::fmt::Display;
 use std::sync::Arc;
 
-use allring_control::{Cause, Endpoint, Group, wire};
+use allring_control::{Cause, Endpoint, Group, Lane, Wait, Waiting, wire};
 use allring_cuda::{Gpu, GpuInfo};
 use allring_log::log;
 use allring_plan::{ErrorKind, Fault, Rank, Site, Topology};
 use serde::{Deserialize, Serialize};
 
+use crate::job::Job;
 use crate::options::Settings;
-use crate::{Algorithm, Transport};
+use crate::{Algorithm, CancelToken, Transport};
 
 /// What a rank adds to its card.
 #[derive(Serialize, Deserialize)]
@@ -49,6 +51,8 @@ pub(crate) struct Member {
     pub crowded: bool,
     /// Ranks on this machine.
     pub sharing_machine: usize,
+    /// Cancelled once failed CUDA calls must let their streams go on.
+    pub release_streams: CancelToken,
     endpoint: Arc<Endpoint>,
 }
 
@@ -85,7 +89,17 @@ impl Member {
             topology.hosts().len()
         );
         let crowded = sharing_machine > cores;
-        Ok(Self { group, settings, topology, gpus, crowded, sharing_machine, endpoint })
+        let release_streams = CancelToken::new();
+        Ok(Self {
+            group,
+            settings,
+            topology,
+            gpus,
+            crowded,
+            sharing_machine,
+            release_streams,
+            endpoint,
+        })
     }
 
     /// This rank's standing in another group of the same job.
@@ -105,6 +119,35 @@ impl Member {
             Some(cause) => Err(cause.clone()),
             None if self.settings.cancel.is_cancelled() => Err(self.cancel("was cancelled")),
             None => Ok(()),
+        }
+    }
+
+    /// As `check`, and revokes the communicator if the job has been cancelled.
+    #[inline]
+    pub(crate) fn check_for(&self, job: &Job) -> Result<(), Cause> {
+        self.check()?;
+        if job.is_cancelled() { Err(self.cancel_call(&job.signature)) } else { Ok(()) }
+    }
+
+    #[cold]
+    pub(crate) fn cancel_call(&self, call: &dyn Display) -> Cause {
+        self.release_streams.cancel();
+        self.cancel(&format!("cancelled {call}"))
+    }
+
+    /// Looks after a call that cannot move, and revokes the communicator at its deadline. No ranks in
+    /// `awaited` means any rank.
+    pub(crate) fn mind(
+        &self,
+        wait: &mut Wait,
+        lane: Lane,
+        call: &dyn Display,
+        awaited: &[Rank],
+        blocking: bool,
+    ) {
+        let waiting = Waiting { lane, call, awaited, blocking, timeout: self.settings.timeout };
+        if let Err(fault) = wait.check(&self.group, waiting) {
+            self.group.revoke(fault);
         }
     }
 

@@ -25,6 +25,8 @@ pub struct Options {
     host_id: Option<String>,
     cancel: Option<CancelToken>,
     cuda_device: Option<usize>,
+    blocking: Option<bool>,
+    hold_failed_streams: bool,
 }
 
 impl Options {
@@ -93,6 +95,18 @@ impl Options {
         Self { cuda_device: Some(ordinal), ..self }
     }
 
+    /// With `false`, init returns at once and goes on in the background (`NCCL_COMM_BLOCKING`). See
+    /// [`Communicator::state`](crate::Communicator::state).
+    pub fn blocking(self, blocking: bool) -> Self {
+        Self { blocking: Some(blocking), ..self }
+    }
+
+    /// With `true`, a CUDA call that fails holds its stream until this rank revokes, aborts, shrinks or
+    /// drops the communicator, so that no later kernel reads its output.
+    pub fn hold_failed_streams(self, hold: bool) -> Self {
+        Self { hold_failed_streams: hold, ..self }
+    }
+
     /// Fills in what is not set from the variables.
     pub(crate) fn resolve(&self) -> Result<Settings, Fault> {
         fn or_variable<T: Clone, E: fmt::Display>(
@@ -142,6 +156,13 @@ impl Options {
             host_id: text(&self.host_id, &["ALLRING_HOSTID", "NCCL_HOSTID"])?,
             cancel: self.cancel.clone().unwrap_or_default(),
             cuda_device: self.cuda_device,
+            blocking: or_variable(
+                &self.blocking,
+                &["ALLRING_COMM_BLOCKING", "NCCL_COMM_BLOCKING"],
+                parse_switch,
+            )?
+            .unwrap_or(true),
+            hold_failed_streams: self.hold_failed_streams,
         })
     }
 }
@@ -159,6 +180,8 @@ impl fmt::Debug for Options {
             .field("interfaces", &self.interfaces)
             .field("host_id", &self.host_id)
             .field("cuda_device", &self.cuda_device)
+            .field("blocking", &self.blocking)
+            .field("hold_failed_streams", &self.hold_failed_streams)
             .finish_non_exhaustive()
     }
 }
@@ -178,6 +201,8 @@ pub(crate) struct Settings {
     pub host_id: Option<String>,
     pub cancel: CancelToken,
     pub cuda_device: Option<usize>,
+    pub blocking: bool,
+    pub hold_failed_streams: bool,
 }
 
 fn parse_duration(text: &str) -> Result<Duration, &'static str> {

@@ -5,10 +5,12 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
 use allring_control::lock;
+use allring_plan::Fault;
 use allring_transport::{Interest, Waiter};
 
 use crate::completion::Finished;
 use crate::core::Core;
+use crate::job::Job;
 
 const LINGER: Duration = Duration::from_secs(1);
 
@@ -21,8 +23,15 @@ struct Roll {
 static ROLL: Mutex<Roll> = Mutex::new(Roll { running_in: None, cores: Vec::new() });
 static ENROLLED: Condvar = Condvar::new();
 
-/// Has the thread drive `core` until it has nothing outstanding.
-pub(crate) fn enrol(core: &Arc<Core>) -> std::io::Result<()> {
+/// Has the thread drive `core` until it has nothing outstanding. With no thread, its calls fail.
+pub(crate) fn enrol(core: &Arc<Core>) {
+    if let Err(error) = try_to_enrol(core) {
+        core.member.group.revoke(Fault::system("starting the progress thread", error));
+        core.drain();
+    }
+}
+
+fn try_to_enrol(core: &Arc<Core>) -> std::io::Result<()> {
     let mut roll = lock(&ROLL);
     if roll.running_in != Some(std::process::id()) {
         std::mem::forget(std::mem::take(&mut roll.cores));
@@ -34,6 +43,14 @@ pub(crate) fn enrol(core: &Arc<Core>) -> std::io::Result<()> {
         ENROLLED.notify_one();
     }
     Ok(())
+}
+
+/// Lets the token of a CUDA job that is on its stream, if it has one, cancel it.
+pub(crate) fn watch_token(core: &Arc<Core>, job: &Job) {
+    if job.stream.is_some() && job.cancel.is_some() {
+        core.post(job.clone(), Arc::default());
+        enrol(core);
+    }
 }
 
 /// After this the thread holds no reference to `core`, so the caller's drop is the one that closes it.

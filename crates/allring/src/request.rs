@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use std::task::{Context, Poll};
 
 use allring_control::lock;
-use allring_plan::{Fault, Keyword, Rank};
+use allring_plan::{Keyword, Rank};
 
 use crate::completion::{Completion, Verdict};
 use crate::core::{Core, drive};
@@ -39,8 +39,8 @@ impl Request {
         call: &Call<'_>,
         completion: Arc<Completion>,
     ) -> Result<Self> {
-        let (core, origin, rank) =
-            (&comm.core, Origin::caller(call.collective.name()), comm.rank());
+        let (origin, rank) = (Origin::caller(call.collective.name()), comm.rank());
+        let core = comm.core_for(call, origin)?;
         let job = comm.job(call, origin)?;
         if core.outstanding() >= MOST_OUTSTANDING {
             drive(&[core], || core.outstanding() < MOST_OUTSTANDING);
@@ -50,10 +50,7 @@ impl Request {
         }
         core.post(job, Arc::clone(&completion));
         core.progress(&mut Default::default());
-        if let Err(error) = progress::enrol(core) {
-            core.member.group.revoke(Fault::system("starting the progress thread", error));
-            drive(&[core], || core.outstanding() == 0);
-        }
+        progress::enrol(core);
         Ok(Self { completion, core: Arc::downgrade(core), origin, rank })
     }
 
@@ -68,6 +65,7 @@ impl Request {
     }
 
     fn settle(&self) -> &Verdict {
+        self.completion.mark_awaited();
         loop {
             if let Some(verdict) = self.completion.verdict() {
                 return verdict;
@@ -235,7 +233,7 @@ impl Drop for Scope<'_> {
     fn drop(&mut self) {
         for request in self.requests.get_mut() {
             if let Some(core) = request.core.upgrade().filter(|_| !request.is_done()) {
-                core.member.cancel("abandoned a call that it had started");
+                core.revoke("abandoned a call that it had started");
             }
             request.settle();
         }

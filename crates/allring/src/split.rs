@@ -3,7 +3,7 @@
 use allring_plan::Collective;
 
 use crate::error::Origin;
-use crate::{Call, Communicator, Result};
+use crate::{Communicator, Result};
 
 impl Communicator {
     /// Divides the ranks into a new communicator for each `colour`. Every rank must call this, and one
@@ -13,12 +13,11 @@ impl Communicator {
     /// independent: either can fail, or be dropped, without the other.
     #[track_caller]
     pub fn split(&self, colour: Option<u32>, key: i64) -> Result<Option<Self>> {
-        let (origin, member) = (Origin::caller("split"), &self.core.member);
+        let origin = Origin::caller("split");
+        let member = &self.core(None, origin)?.member;
         // Each rank proposes an id for the new group, and that of its rank 0 is taken.
         let own = [colour.map_or(-1, i64::from), key, member.group.fresh_id() as i64];
-        let mut all = vec![0i64; own.len() * self.size()];
-        self.run(Call { collective: Collective::Split, ..Call::all_gather((&own, &mut all)) })?;
-        let (all, Some(_)) = (all.as_chunks::<3>().0, colour) else { return Ok(None) };
+        let (all, Some(_)) = (self.swap(Collective::Split, own)?, colour) else { return Ok(None) };
         let mut ranks: Vec<_> = (0..self.size()).filter(|&rank| all[rank][0] == own[0]).collect();
         ranks.sort_by_key(|&rank| all[rank][1]);
         let group = member.group.subgroup(all[ranks[0]][2] as u64, &ranks);

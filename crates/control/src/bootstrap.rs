@@ -10,6 +10,7 @@ use socket2::Socket;
 
 use crate::connection::{Connection, listen, local_address, unix_address};
 use crate::endpoint::shared_memory;
+use crate::fork::Private;
 use crate::handshake::{Dialled, Dialler};
 use crate::secret::{Secret, random};
 use crate::wire::{Purpose, Reply, Request, decode, encode};
@@ -38,7 +39,7 @@ pub struct Meeting {
     pub rank: Rank,
     pub cards: Vec<Card>,
     pub(crate) secret: Secret,
-    pub(crate) listeners: Vec<Socket>,
+    pub(crate) listeners: Vec<Private<Socket>>,
 }
 
 impl Application<'_> {
@@ -205,7 +206,7 @@ impl Visit<'_> {
         }
     }
 
-    fn open_doors(&self, connection: &Connection) -> Result<(Card, Vec<Socket>), Fault> {
+    fn open_doors(&self, connection: &Connection) -> Result<(Card, Vec<Private<Socket>>), Fault> {
         let Application { rank, ip, host_id, .. } = *self.application;
         let profile = self.application.profile.clone()?;
         let tcp = || {

@@ -15,6 +15,7 @@ use rustix::net::{
 };
 use socket2::{SockAddr, Socket, Type};
 
+use crate::fork::Private;
 use crate::handshake;
 use crate::wire::malformed;
 
@@ -29,8 +30,8 @@ fn stream_socket(address: &SockAddr) -> io::Result<Socket> {
     Socket::new(address.domain(), Type::STREAM.nonblocking(), None)
 }
 
-pub(crate) fn listen(address: &SockAddr) -> io::Result<Socket> {
-    let socket = stream_socket(address)?;
+pub(crate) fn listen(address: &SockAddr) -> io::Result<Private<Socket>> {
+    let socket = Private::new(stream_socket(address)?);
     socket.set_reuse_address(address.as_socket().is_some_and(|tcp| tcp.port() != 0))?;
     socket.bind(address)?;
     socket.listen(i32::from(u16::MAX))?;
@@ -47,7 +48,7 @@ pub(crate) struct Frame {
 }
 
 pub(crate) struct Connection {
-    socket: Socket,
+    socket: Private<Socket>,
     limit: usize,
     /// The frame being read, with its length, and how much of it is in.
     incoming: Frame,
@@ -61,6 +62,7 @@ pub(crate) struct Connection {
 
 impl Connection {
     pub(crate) fn new(socket: Socket) -> io::Result<Self> {
+        let socket = Private::new(socket);
         socket.set_nonblocking(true)?;
         if !socket.local_addr()?.is_unix() {
             socket.set_tcp_nodelay(true)?;
@@ -84,7 +86,7 @@ impl Connection {
     }
 
     pub(crate) fn into_socket(self) -> Socket {
-        self.socket
+        self.socket.into_inner()
     }
 
     /// Lifts the limit on frames, once the peer has proven itself.
@@ -108,7 +110,7 @@ impl Connection {
                 attached.push(SendAncillaryMessage::ScmRights(&descriptors));
             }
             let rest = [IoSlice::new(&frame.bytes[self.sent..])];
-            match sendmsg(&self.socket, &rest, &mut attached, SendFlags::NOSIGNAL) {
+            match sendmsg(&*self.socket, &rest, &mut attached, SendFlags::NOSIGNAL) {
                 Ok(len) => (self.sent, frame.descriptor) = (self.sent + len, None),
                 Err(Errno::INTR) => {}
                 Err(Errno::AGAIN) => return false,
@@ -149,7 +151,7 @@ impl Connection {
         let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(1))];
         let mut attached = RecvAncillaryBuffer::new(&mut space);
         let rest = &mut [IoSliceMut::new(&mut self.incoming.bytes[self.filled..])];
-        match recvmsg(&self.socket, rest, &mut attached, RecvFlags::CMSG_CLOEXEC) {
+        match recvmsg(&*self.socket, rest, &mut attached, RecvFlags::CMSG_CLOEXEC) {
             Ok(read) if read.bytes == 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
             // The kernel drops a descriptor for which we have no room.
             Ok(read) if read.flags.contains(ReturnFlags::CTRUNC) => return Err(Errno::MFILE.into()),
@@ -169,7 +171,7 @@ impl Connection {
     /// Sleeps until there is something to read, or for `timeout`.
     pub(crate) fn wait(&self, timeout: Duration) {
         use rustix::event::{PollFd, PollFlags, poll};
-        let mut watched = [PollFd::new(&self.socket, PollFlags::IN)];
+        let mut watched = [PollFd::new(&*self.socket, PollFlags::IN)];
         // Whatever ends the sleep, the caller reads again.
         let _ = poll(&mut watched, Some(&timeout.try_into().unwrap_or_default()));
     }

@@ -1,13 +1,18 @@
-//! The control plane: how ranks find and authenticate each other, open links, and learn that a peer
-//! has gone. The decisions are state machines that take time as an argument; the sockets are apart.
+//! The control plane: how ranks find and authenticate each other, open links, learn that a peer has
+//! gone, find out why a call waits, and agree on who is left. The decisions are state machines that take time as an argument; the sockets are apart.
 
 mod address;
+pub mod agreement;
 mod bootstrap;
 mod card;
 mod connection;
+pub mod diagnosis;
 mod endpoint;
+pub mod fork;
 pub mod handshake;
+pub mod lateness;
 pub mod membership;
+pub mod recorder;
 mod rendezvous;
 mod reservation;
 mod secret;
@@ -20,11 +25,11 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use address::{InterfaceFilter, resolve};
 pub use bootstrap::{Application, Meeting};
 pub use card::Card;
-pub use endpoint::{Endpoint, Group, Medium, Parcel, Watcher, shared_memory};
+pub use endpoint::{Count, Endpoint, Group, Medium, Parcel, Wait, Waiting, Watcher, shared_memory};
 pub use rendezvous::Rendezvous;
 pub use reservation::Reservation;
 pub use ticket::Ticket;
-pub use wire::{Cause, Topic};
+pub use wire::{Cause, Lane, Topic};
 
 /// Locks a mutex whose data stays consistent even if a holder panicked.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

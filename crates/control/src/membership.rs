@@ -1,8 +1,9 @@
 //! Who is still here. No sockets and no clock: the caller brings events and the time.
 //!
-//! Each rank has *neighbours*: for every power of two, the nearest rank still here at that distance or
-//! beyond, in both directions. It sends heartbeats only to them, and passes each new fact on to them, so
-//! traffic per rank grows with the logarithm of the job, and no rank is special.
+//! Each rank has *neighbours*: for every power of two, the nearest rank still here at a multiple of
+//! that distance, in both directions, which makes the relation mutual however many have gone. It sends
+//! heartbeats only to them, and passes each new fact on to them, so traffic per rank grows with the
+//! logarithm of the job, and no rank is special.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -21,10 +22,21 @@ pub enum Effect {
     Learn(Fact),
 }
 
+/// Whether a rank has a vote, and whether it can use it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    Present,
+    /// It may be, or have been, running where we cannot hear it.
+    Silent,
+    Exited,
+}
+
 pub struct Membership {
     rank: Rank,
     peer_timeout: Duration,
     gone: Vec<Option<Departure>>,
+    /// Those that were ever silent, whatever became of them later.
+    disowned: BTreeSet<Rank>,
     revoked: BTreeSet<GroupId>,
     /// In the order learned, which a new neighbour must keep: a rank's reason comes before its exit.
     facts: Vec<Fact>,
@@ -38,10 +50,20 @@ pub struct Membership {
 impl Membership {
     /// Time counts from this call.
     pub fn new(rank: Rank, size: usize, peer_timeout: Duration) -> Self {
-        let (revoked, facts, neighbours, now, effects) = Default::default();
+        let (disowned, revoked, facts, neighbours, now, effects) = Default::default();
         let (gone, next_beat) = (vec![None; size], peer_timeout / BEATS);
-        let mut membership =
-            Self { rank, peer_timeout, gone, revoked, facts, neighbours, now, next_beat, effects };
+        let mut membership = Self {
+            rank,
+            peer_timeout,
+            gone,
+            disowned,
+            revoked,
+            facts,
+            neighbours,
+            now,
+            next_beat,
+            effects,
+        };
         membership.find_neighbours();
         membership
     }
@@ -52,6 +74,16 @@ impl Membership {
 
     pub fn departure(&self, rank: Rank) -> Option<Departure> {
         self.gone[rank]
+    }
+
+    pub fn standing(&self, rank: Rank) -> Standing {
+        match self.gone[rank] {
+            None => Standing::Present,
+            Some(how) if how == Departure::Refused || self.disowned.contains(&rank) => {
+                Standing::Silent
+            }
+            Some(_) => Standing::Exited,
+        }
     }
 
     /// When `tick` is next due.
@@ -81,7 +113,7 @@ impl Membership {
         if let Some(heard) = self.neighbours.get_mut(&from) {
             *heard = self.now;
         }
-        let disowned = self.gone[from] == Some(Departure::Silent);
+        let disowned = self.disowned.contains(&from);
         match note {
             // A rank that we gave up on must hear so, and has no say about others.
             Note::Ping if disowned => {
@@ -113,7 +145,11 @@ impl Membership {
             return;
         }
         self.effects.push(Effect::Learn(fact.clone()));
-        if matches!(fact, Fact::Gone { .. }) {
+        if let Fact::Gone { rank, how } = fact {
+            // It is told at once, so that it cannot wake to find us all exited and carry on alone.
+            if how == Departure::Silent && self.disowned.insert(rank) && rank != self.rank {
+                self.effects.push(Effect::Send(rank, Note::Fact(fact.clone())));
+            }
             self.find_neighbours();
         }
         let uninformed = self.neighbours.keys().filter(|&&peer| Some(peer) != from);
@@ -127,8 +163,9 @@ impl Membership {
         for (level, direction) in
             (0..order::levels(size)).flat_map(|level| [(level, 1), (level, size - 1)])
         {
-            let mut beyond =
-                (1 << level..size).map(|distance| (rank + distance * direction) % size);
+            let mut beyond = (1 << level..size)
+                .step_by(1 << level)
+                .map(|distance| (rank + distance * direction) % size);
             if let Some(peer) = beyond.find(|&peer| self.gone[peer].is_none()) {
                 found.insert(peer, self.neighbours.get(&peer).copied().unwrap_or(self.now));
             }

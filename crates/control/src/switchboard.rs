@@ -11,6 +11,7 @@ use mio::{Events, Interest, Poll, Token, Waker};
 use socket2::{SockAddr, Socket};
 
 use crate::connection::{Connection, Frame};
+use crate::fork::Private;
 use crate::handshake::{Acceptor, Dialled, Dialler};
 use crate::secret::{Secret, random};
 use crate::wire::{Purpose, Verdict};
@@ -48,7 +49,7 @@ enum Stage {
 pub(crate) struct Switchboard {
     poll: Poll,
     secret: Secret,
-    listeners: Vec<Socket>,
+    listeners: Vec<Private<Socket>>,
     lines: BTreeMap<Line, (Connection, Stage)>,
     /// Accepted lines that have proven nothing yet, oldest first.
     strangers: BTreeMap<Line, Instant>,
@@ -57,7 +58,10 @@ pub(crate) struct Switchboard {
 }
 
 impl Switchboard {
-    pub(crate) fn new(secret: Secret, listeners: Vec<Socket>) -> io::Result<(Self, Waker)> {
+    pub(crate) fn new(
+        secret: Secret,
+        listeners: Vec<Private<Socket>>,
+    ) -> io::Result<(Self, Waker)> {
         let poll = Poll::new()?;
         let waker = Waker::new(poll.registry(), WAKER)?;
         for listener in &listeners {

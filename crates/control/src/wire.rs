@@ -2,12 +2,17 @@
 //! Any change here, or to the format of a link, takes a new [`VERSION`].
 
 use std::io;
+use std::time::Duration;
 
-use allring_plan::{Fault, Rank, Signature};
+use allring_plan::{Fault, Rank};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Card;
+use crate::agreement::Vote;
+use crate::diagnosis::Trail;
+use crate::lateness::Alibi;
+use crate::recorder::Entry;
 
 pub const MAGIC: [u8; 8] = *b"allring\0";
 pub const VERSION: u16 = 1;
@@ -32,12 +37,47 @@ pub fn decode<T: DeserializeOwned>(frame: &[u8]) -> io::Result<T> {
 /// Identifies a communicator among those that share an endpoint.
 pub type GroupId = u64;
 
+/// Each kind of traffic has its own links and its own order, so that none holds up another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Lane {
+    Collective,
+    Mail,
+    /// CUDA calls that pass through host memory.
+    RelayedCollective,
+    RelayedMail,
+    /// These two have no links.
+    Cuda,
+    /// Waits for ranks to come to a shrink or a clique.
+    Assembly,
+}
+
+impl Lane {
+    pub const COUNT: usize = Self::Assembly as usize + 1;
+    /// Those on which the host sees every call, and all ranks make the same.
+    pub const COMPARED: [Self; 2] = [Self::Collective, Self::RelayedCollective];
+    /// Those that hold calls as the user made them.
+    pub const RECORDED: [Self; 3] = [Self::Collective, Self::Cuda, Self::Mail];
+
+    pub fn is_cuda(self) -> bool {
+        matches!(self, Self::RelayedCollective | Self::RelayedMail | Self::Cuda)
+    }
+
+    pub fn is_mail(self) -> bool {
+        matches!(self, Self::Mail | Self::RelayedMail)
+    }
+
+    /// Whether a wait says that the peer is late. A receive is often posted long before its send.
+    pub fn can_be_late(self) -> bool {
+        !self.is_mail() && self != Self::Assembly
+    }
+}
+
 /// Why a connection is made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Purpose {
     Rendezvous,
     Control { from: Rank, to: Rank },
-    Link { from: Rank, to: Rank, group: GroupId, lane: u8 },
+    Link { from: Rank, to: Rank, group: GroupId, lane: Lane },
 }
 
 /// The answer to a connection whose proof was good.
@@ -87,7 +127,9 @@ pub struct Cause {
 pub enum Departure {
     /// It stopped answering, but may still be running.
     Silent,
-    /// Nobody listens at its address, and we do not know whether it ended cleanly.
+    /// Another host refused a connection to it, which a firewall can do too.
+    Refused,
+    /// Nobody listens at its address on this host, and we do not know whether it ended cleanly.
     Vanished,
     /// Its connections closed with no goodbye.
     Died,
@@ -109,17 +151,32 @@ pub enum Topic {
     PointToPoint,
 }
 
+/// What two ranks of a group tell each other about their calls.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Remark {
+    /// The sender's latest calls.
+    Tally(Lane, Vec<Entry>),
+    /// The sender is stalled, waiting for the receiver.
+    Inquiry(Lane),
+    Answer(Lane, Trail),
+    /// The sender has often waited for the receiver, in this span of time.
+    Suspicion(Duration),
+    Alibi(Alibi),
+}
+
 /// Between two ranks' endpoints.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Note {
     Ping,
     Pong,
     Fact(Fact),
-    /// The sender has waited a while for the receiver, in this collective.
-    Stalled {
+    Remark {
         group: GroupId,
-        lane: u8,
-        call: Signature,
+        remark: Remark,
+    },
+    Vote {
+        group: GroupId,
+        vote: Vote,
     },
     /// For the peer's communicator. A descriptor may come with the frame.
     Parcel {

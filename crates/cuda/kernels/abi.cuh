@@ -35,13 +35,16 @@ constexpr u32 GONE = 1, LINK_ENDED = 2;
 struct Status {
   // From the host.
   u32 abort;
+  u32 hold;  // A call that has failed must not end yet.
+  u32 padding;
   // From the first block to fail for a cause of its own. The verdict is written last.
   u32 verdict;
   u32 peer;
   u32 stopped;  // A block gave up because of the host or a peer.
   Signature ours;
   Signature theirs;
-  u64 launches;  // Changes with each stage that is launched by itself.
+  Signature current;  // The call that is waiting, which may be torn.
+  u64 launches;       // Changes with each stage that is launched by itself.
   u32 waited_ms[MAX_RANKS];
   u32 departed[MAX_RANKS];  // From the host.
 };
@@ -50,6 +53,11 @@ struct Status {
 struct Alarm {
   u32 failed;    // Set for good by whichever rank fails first.
   u32 reported;  // Set by the block that fills in the status.
+  u32 held;      // Set by the block that holds the stream.
+  // Collectives that block 0 has finished, and how many of their other blocks have not. They are
+  // apart from what waits poll.
+  alignas(128) u64 calls;
+  u64 blocks_owed;
 };
 
 // What every kernel needs in order to wait.

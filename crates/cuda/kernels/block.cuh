@@ -44,7 +44,8 @@ struct Block {
     const u32 failed = load_relaxed(&call.station.alarm->failed);
     before = *counters();
     if (threadIdx.x == 0) {
-      shared.watch.begin(call.station, call.signature, before.calls + 1, GONE, failed);
+      shared.watch.begin(call.station, call.signature, before.calls + 1, GONE, failed,
+                         blockIdx.x == 0);
       shared.strangers = 0;
     }
     __syncthreads();
@@ -173,7 +174,10 @@ struct Block {
   // Ends a call that succeeded after `signals` signals.
   __device__ void finish(u32 signals) const {
     if (is_hello_thread() && is_peer(hello_rank())) *hello(call.rank, hello_rank()) = 0;
-    if (threadIdx.x == 0) *counters() = {before.calls + 1, before.signals + signals};
+    if (threadIdx.x == 0) {
+      *counters() = {before.calls + 1, before.signals + signals};
+      shared.watch.count_success();
+    }
   }
 
   // Stops every block of every rank that waits, now and in later calls.

@@ -256,11 +256,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   __shared__ BlockMemory shared;
   if (call.ranks == 0) return;
   const Block block(call, shared);
-  if (call.first_stage > 0 && blockIdx.x == 0 && threadIdx.x == 0)
+  if ((call.first_stage > 0 || call.last_stage == 0) && blockIdx.x == 0 && threadIdx.x == 0) {
+    call.station.status->current = shared.watch.call;
     store_relaxed(&call.station.status->launches, block.before.calls << 32 | call.first_stage);
+  }
   const bool stillborn = block.all_failed();
   if (!stillborn && (call.protocol == INLINE ? run_inline(block) : run_by_reference(block))) return;
   block.raise_alarm();
   if (call.protocol == DIRECT && !(stillborn && block.runs(0))) Direct{block, call}.withdraw();
   block.poison_output();
+  shared.watch.hold();
 }

@@ -58,8 +58,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
         copy(share.start, slot(1, chunk - 1) + at, share.bytes);
       });
   }
-  if (!failed) return;
+  if (!failed) {
+    if (threadIdx.x == 0) watch.count_success();
+    return;
+  }
   watch.report();
   for (u32 chunk = 0; chunk < call.chunks; chunk++)
     for_each_share(call.output, call.tile, chunk, [](Piece share, u64) { poison(share); });
+  watch.hold();
 }

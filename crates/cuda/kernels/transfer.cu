@@ -76,7 +76,7 @@ __device__ inline void run_transfer(const Transfers& all, const Transfer& transf
     if (!(sends ? end.send(part, number) : end.receive(part, number))) {
       watch.report();
       if (!sends) poison(piece);
-      return;
+      return watch.hold();
     }
     number++, at += slot_bytes;
   } while (at < piece.bytes);

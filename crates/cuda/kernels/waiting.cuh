@@ -6,7 +6,8 @@
 struct Watch {
   Station station;
   Signature call;
-  u32 heeded;  // The kinds of departure that end a wait.
+  bool speaks;  // Whether the block tells the host which call is waiting.
+  u32 heeded;   // The kinds of departure that end a wait.
   // Why the block gave up, if it did.
   u32 verdict;
   u32 peer;
@@ -14,14 +15,14 @@ struct Watch {
 
   // For one thread, before a barrier. A communicator that has failed stays failed.
   __device__ void begin(const Station& at, const Signature& signature, u64 sequence, u32 departures,
-                        bool stillborn) {
-    *this = {at, signature, departures, stillborn ? STOPPED : SUCCEEDED};
+                        bool stillborn, bool speaks) {
+    *this = {at, signature, speaks, departures, stillborn ? STOPPED : SUCCEEDED};
     call.sequence = sequence;
   }
 
   __device__ void begin(const Station& at, const Signature& signature, u64 sequence,
                         u32 departures) {
-    begin(at, signature, sequence, departures, load_relaxed(&at.alarm->failed));
+    begin(at, signature, sequence, departures, load_relaxed(&at.alarm->failed), true);
   }
 
   __device__ bool failed() const { return *(const volatile u32*)&verdict != SUCCEEDED; }
@@ -43,7 +44,10 @@ struct Watch {
     if (load_relaxed(&station.alarm->failed) || load_relaxed(&station.status->abort))
       fail(STOPPED, awaited);
     if (waited > station.timeout_ns) fail(TIMED_OUT, awaited);
-    if (waited > 1000000) store_relaxed(&station.status->waited_ms[awaited], waited / 1000000);
+    if (waited > 1000000) {
+      if (speaks) station.status->current = call;
+      store_relaxed(&station.status->waited_ms[awaited], waited / 1000000);
+    }
     // What a peer wrote before it left is visible after the fence, so one more round of polls
     // decides.
     const bool departed = load_relaxed(&station.status->departed[awaited]) & heeded;
@@ -66,6 +70,19 @@ struct Watch {
     }
     if (since != 0 && patient) store_relaxed(&station.status->waited_ms[awaited], 0);
     return patient;
+  }
+
+  // For one thread of each block that has done its part in a collective.
+  __device__ void count_success() const {
+    if (blockIdx.x == 0) atomicAdd(&station.alarm->calls, 1);
+    if (gridDim.x > 1)
+      atomicAdd(&station.alarm->blocks_owed, blockIdx.x == 0 ? gridDim.x - 1 : ~0ull);
+  }
+
+  // Keeps one failed block, and so the stream, from ending for as long as the host asks.
+  __device__ __noinline__ void hold() const {
+    if (threadIdx.x == 0 && atomicExch(&station.alarm->held, 1) == 0)
+      while (load_relaxed(&station.status->hold)) __nanosleep(100000);
   }
 
   // Tells the host, and stops this rank's other blocks and later calls. All threads of a failed

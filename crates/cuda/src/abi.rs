@@ -8,6 +8,9 @@ use allring_plan::{MAX_RANKS, Signature};
 pub(crate) const MAX_PEERS: usize = 16;
 pub(crate) const THREADS: u32 = 512;
 pub(crate) const HELLO_BYTES: usize = 128;
+pub(crate) const ALARM_BYTES: usize = 256;
+/// Where an alarm has its two counts.
+pub(crate) const ALARM_COUNTS: u64 = 128;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(u32)]
@@ -39,11 +42,14 @@ pub(crate) const LINK_ENDED: u32 = 2;
 #[repr(C)]
 pub(crate) struct Status {
     pub abort: AtomicU32,
+    pub hold: AtomicU32,
+    padding: u32,
     pub verdict: AtomicU32,
     pub peer: AtomicU32,
     pub stopped: AtomicU32,
     pub ours: Shared<Signature>,
     pub theirs: Shared<Signature>,
+    pub current: Shared<Signature>,
     pub launches: AtomicU64,
     pub waited_ms: [AtomicU32; MAX_RANKS],
     pub departed: [AtomicU32; MAX_RANKS],

@@ -47,6 +47,15 @@ impl Collectives {
         self.path.as_ref().expect("a path is asked for once it is connected")
     }
 
+    /// The address of the alarm, if the collectives have one of their own.
+    pub(crate) fn alarm(&self, rank: Rank) -> Option<u64> {
+        if let Some(Path::Mapped(peers)) = &self.path {
+            Some(peers.arenas[rank].start)
+        } else {
+            None
+        }
+    }
+
     /// Returns the rank that set-up is waiting for, if it is not complete. The context must be current.
     #[inline]
     pub(crate) fn connect(

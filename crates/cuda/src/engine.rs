@@ -8,9 +8,9 @@ use std::time::Duration;
 use allring_control::{Group, Watcher};
 use allring_plan::{Collective, DataType, ErrorKind, Fault, Layout, Rank, Signature};
 
-use crate::abi::{MAX_PEERS, RELAY_BLOCKS, RelayCall, Station};
+use crate::abi::{ALARM_COUNTS, MAX_PEERS, RELAY_BLOCKS, RelayCall, Station};
 use crate::collectives::{Collectives, Path};
-use crate::driver::RelaxedCapture;
+use crate::driver::{RelaxedCapture, cu};
 use crate::gate::{Gate, Passage};
 use crate::launch::Plan;
 use crate::memory::inspect;
@@ -26,6 +26,8 @@ use crate::{Gpu, GpuInfo};
 pub struct Limits {
     pub timeout: Duration,
     pub cancelled: Arc<dyn Fn() -> bool + Send + Sync>,
+    /// Whether a call that has failed must hold its stream.
+    pub holding: Arc<dyn Fn() -> bool + Send + Sync>,
 }
 
 /// A valid call on device memory. An address is 0 where the rank has no such buffer.
@@ -346,6 +348,27 @@ impl Engine {
     /// Whether the streams have passed every call so far.
     pub fn is_idle(&self) -> Result<bool, Fault> {
         self.order.is_idle()
+    }
+
+    /// How many collectives have succeeded. One that is still running may not be counted.
+    pub fn completed(&self) -> Result<u64, Fault> {
+        let Some(watchdog) = &self.watchdog else { return Ok(0) };
+        let alarm =
+            self.collectives.alarm(self.site.group.rank()).unwrap_or(watchdog.station().alarm);
+        let (_current, _relaxed) = (self.site.gpu.enter()?, RelaxedCapture::enter()?);
+        let (stream, mut counts) = (Stream::new(self.site.gpu)?, [0i64; 2]);
+        // SAFETY: an alarm has the two counts, and the copy ends before they are read.
+        unsafe {
+            cu!(cuMemcpyDtoHAsync_v2(
+                counts.as_mut_ptr().cast(),
+                alarm + ALARM_COUNTS,
+                16,
+                stream.raw
+            ))
+        }?;
+        stream.synchronize()?;
+        let [calls, blocks_owed] = counts;
+        Ok((calls - i64::from(blocks_owed > 0)) as u64)
     }
 
     /// Whether every send that a kernel gave to a host thread has left this process.

@@ -1,7 +1,7 @@
 //! How a communicator's ranks share GPUs, and what follows from that. Every rank works out the same.
 
 use crate::GpuInfo;
-use crate::abi::{Geometry, HELLO_BYTES, MAX_PEERS};
+use crate::abi::{ALARM_BYTES, Geometry, HELLO_BYTES, MAX_PEERS};
 
 /// Blocks for a rank that has its GPU to itself, which leaves most of it for computing.
 const BLOCKS_ALONE: usize = 32;
@@ -61,7 +61,7 @@ impl Team {
             end as u32
         };
         let geometry = Geometry {
-            counters: place(8),
+            counters: place(ALARM_BYTES),
             flags: place(blocks * 16),
             hellos: place(blocks * MAX_PEERS * 8),
             lines: place(mailboxes * HELLO_BYTES),

@@ -1,23 +1,21 @@
 //! The host's side of a kernel's status: it passes the kernels' failures to the other ranks, and the
 //! other ranks' failures to the kernels. It makes no CUDA call, so nothing on the GPU can hold it up.
 
+use std::fmt::Display;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::{Duration, Instant};
 
-use allring_control::{Group, Watcher, lock};
+use allring_control::{Group, Lane, Wait, Waiting, Watcher, lock};
 use allring_log::log;
-use allring_plan::{ErrorKind, Fault, Rank, name_ranks};
+use allring_plan::{Fault, Rank};
 
 use crate::Limits;
-use crate::abi::{GONE, Station, Status, verdict};
+use crate::abi::{ALARM_BYTES, GONE, Station, Status, verdict};
 use crate::board::Board;
 use crate::driver::RelaxedCapture;
 use crate::engine::Site;
 use crate::memory::Pinned;
 use crate::toolkit::{Buffer, Stream};
-
-const WARN_AFTER: Duration = Duration::from_secs(10);
 
 pub(crate) struct Watchdog {
     group: Group,
@@ -32,9 +30,9 @@ pub(crate) struct Watchdog {
 
 #[derive(Default)]
 struct Memory {
-    /// The kernels' count of launches, and since when the stream has waited at it.
-    stalled: Option<(u64, Instant)>,
-    warned: bool,
+    wait: Wait,
+    /// The kernels' count of launches and their longest wait in milliseconds, at the last look.
+    seen: (u64, u32),
     printed: bool,
 }
 
@@ -42,10 +40,11 @@ impl Watchdog {
     /// The context must be current.
     pub(crate) fn start(site: &Site, limits: Limits) -> Result<Arc<Self>, Fault> {
         let (_relaxed, stream) = (RelaxedCapture::enter()?, Stream::new(site.gpu)?);
-        let alarm = stream.allocate(8)?;
-        stream.write(&alarm, &[0; 8]).and_then(|()| stream.synchronize())?;
+        let alarm = stream.allocate(ALARM_BYTES)?;
+        stream.write(&alarm, &[0; ALARM_BYTES]).and_then(|()| stream.synchronize())?;
         // SAFETY: all zeros is a status with nothing to report.
-        let status = unsafe { Pinned::zeroed(site.gpu, 0) }?;
+        let status = unsafe { Pinned::<Status>::zeroed(site.gpu, 0) }?;
+        status.hold.store((limits.holding)().into(), Release);
         let (group, board, memory) = (site.group.clone(), OnceLock::new(), Mutex::default());
         let watchdog = Arc::new(Self { group, limits, status, alarm, board, memory });
         site.group.watch(Arc::downgrade(&watchdog) as _);
@@ -64,7 +63,7 @@ impl Watchdog {
     }
 
     /// What a kernel found, if one failed for a cause of its own.
-    fn finding(&self) -> Option<Fault> {
+    fn finding(&self, wait: &mut Wait) -> Option<Fault> {
         let status = &self.status;
         let verdict = status.verdict.load(Acquire);
         let (peer, ours) = (status.peer.load(Relaxed) as Rank, status.ours.read());
@@ -74,60 +73,41 @@ impl Watchdog {
                 Fault::mismatch((self.group.rank(), ours), (peer, status.theirs.read()))
             }
             verdict::TIMED_OUT => {
-                let waited = |&rank: &Rank| status.waited_ms[rank].load(Relaxed) > 0;
-                self.timed_out(
-                    &format!("CUDA call {ours}"),
-                    (0..self.group.size()).filter(waited).chain([peer]).collect(),
-                )
+                let (mut late, call) = (self.late_peers(), format!("CUDA call {ours}"));
+                late.extend((!late.contains(&peer)).then_some(peer));
+                wait.timed_out(&self.group, self.waiting(&call, &late))
             }
             _ => self.group.missing(peer),
         })
     }
 
-    fn timed_out(&self, call: &str, late: Vec<Rank>) -> Fault {
-        let fault = Fault::new(ErrorKind::Timeout, "").blaming(late);
-        let text = format!(
-            "{call} timed out after {:?}, waiting for {}",
-            self.limits.timeout,
-            name_ranks(&fault.ranks)
-        );
-        Fault { text, ..fault }
+    /// A relay waits for its own host thread, which looks after the wait itself.
+    fn late_peers(&self) -> Vec<Rank> {
+        let is_late = |&peer: &Rank| {
+            self.status.waited_ms[peer].load(Relaxed) > 0
+                || self.board.get().is_some_and(|board| board.awaits(peer))
+        };
+        (0..self.group.size()).filter(|&peer| peer != self.group.rank()).filter(is_late).collect()
     }
 
-    /// A waiting kernel keeps its own deadline, but a waiting stream cannot.
-    fn mind_the_clock(&self, memory: &mut Memory) {
-        let (status, ranks) = (&self.status, 0..self.group.size());
-        let mut late: Vec<_> = ranks
-            .clone()
-            .filter(|&peer| self.board.get().is_some_and(|board| board.awaits(peer)))
-            .collect();
-        let launches = status.launches.load(Relaxed);
-        let stalled = memory
-            .stalled
-            .filter(|stalled| stalled.0 == launches)
-            .unwrap_or((launches, Instant::now()));
-        memory.stalled = (!late.is_empty()).then_some(stalled);
-        let waited = memory.stalled.map_or(Duration::ZERO, |stalled| stalled.1.elapsed());
-        if waited >= self.limits.timeout {
-            self.group.revoke(self.timed_out("a CUDA call", late.clone()));
+    fn waiting<'a>(&self, call: &'a dyn Display, awaited: &'a [Rank]) -> Waiting<'a> {
+        Waiting { lane: Lane::Cuda, call, awaited, blocking: true, timeout: self.limits.timeout }
+    }
+
+    /// A waiting kernel keeps its own deadline too, but a waiting stream cannot.
+    fn mind_the_wait(&self, memory: &mut Memory) {
+        let (status, late) = (&self.status, self.late_peers());
+        let longest = late.iter().map(|&peer| status.waited_ms[peer].load(Relaxed)).max();
+        let now = (status.launches.load(Relaxed), longest.unwrap_or(0));
+        let before = std::mem::replace(&mut memory.seen, now);
+        if late.is_empty() || now.0 != before.0 || now.1 < before.1 {
+            memory.wait = Wait::default();
         }
-        if waited < WARN_AFTER {
-            // A relay waits for its own host thread, which does the warning.
-            late = ranks
-                .filter(|&peer| peer != self.group.rank())
-                .filter(|&peer| {
-                    u128::from(status.waited_ms[peer].load(Relaxed)) >= WARN_AFTER.as_millis()
-                })
-                .collect();
-        }
-        if !std::mem::replace(&mut memory.warned, !late.is_empty()) && !late.is_empty() {
-            log!(
-                Warn,
-                Coll,
-                self.group.rank(),
-                "a CUDA call has waited {WARN_AFTER:?} for {}",
-                name_ranks(&late)
-            );
+        if !late.is_empty() {
+            let call = format!("CUDA call {}", status.current.read());
+            if let Err(fault) = memory.wait.check(&self.group, self.waiting(&call, &late)) {
+                self.group.revoke(fault);
+            }
         }
     }
 }
@@ -137,16 +117,20 @@ impl Watcher for Watchdog {
         let mut memory = lock(&self.memory);
         let (group, rank) = (&self.group, self.group.rank());
         if group.cause().is_none() {
-            match self.finding() {
+            match self.finding(&mut memory.wait) {
                 Some(fault) => drop(group.revoke(fault)),
                 None if (self.limits.cancelled)() => {
                     drop(group.revoke(Fault::cancelled(rank, "was cancelled")))
                 }
-                None => self.mind_the_clock(&mut memory),
+                None => self.mind_the_wait(&mut memory),
             }
         }
+        self.status
+            .hold
+            .store(u32::from((self.limits.holding)() && !(self.limits.cancelled)()), Release);
         let cause = group.cause();
         if cause.is_some() {
+            memory.wait = Wait::default();
             self.status.abort.store(1, Release);
         }
         for peer in 0..group.size() {

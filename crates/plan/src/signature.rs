@@ -61,7 +61,7 @@ impl fmt::Display for Signature {
             write!(f, "#{sequence} ")?;
         }
         write!(f, "{collective}")?;
-        if matches!(collective, Collective::Barrier | Collective::Split) {
+        if collective == Collective::Barrier || collective.is_internal() {
             return Ok(());
         }
         write!(f, "({count} x {data_type}")?;

@@ -152,6 +152,8 @@ keywords! {
         Send = "send",
         Receive = "receive",
         Split = "split",
+ Shrink = "shrink",
+ Finalize = "finalize",
     }
 }
 
@@ -166,11 +168,17 @@ impl Collective {
         matches!(self, Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter)
     }
 
+    /// Whether the library makes this call for itself, to swap a few numbers.
+    #[inline]
+    pub const fn is_internal(self) -> bool {
+        matches!(self, Self::Split | Self::Shrink | Self::Finalize)
+    }
+
     /// The collective whose schedules this one runs.
     #[inline]
     pub const fn pattern(self) -> Self {
         match self {
-            Self::AllGatherUneven | Self::Split => Self::AllGather,
+            Self::AllGatherUneven | Self::Split | Self::Shrink | Self::Finalize => Self::AllGather,
             Self::ReduceScatterUneven => Self::ReduceScatter,
             Self::AllToAllUneven => Self::AllToAll,
             other => other,

@@ -140,7 +140,6 @@ impl Link for TcpLink {
     unsafe fn send(
         &mut self,
         signature: &Signature,
-
         payload: *const u8,
         len: usize,
     ) -> io::Result<()> {

@@ -17,7 +17,7 @@ const POLLS_BETWEEN_CLOCKS: u32 = 32;
 
 /// No sleep is longer, so a waiter sees a cancellation or a peer's death this soon.
 const LONGEST_SLEEP: Duration = Duration::from_millis(10);
-/// The longest sleep when some of what we wait for cannot wake us.
+/// The longest sleep when some of what we wait for cannot wake us, unless it is 1% of the wait.
 const LONGEST_NAP: Duration = Duration::from_millis(1);
 const SHORTEST_SLEEP: Duration = Duration::from_micros(30);
 
@@ -123,7 +123,10 @@ impl Interest {
     /// comes costs only that fraction.
     pub fn sleep(self, waited: Duration) {
         let sources = self.doorbells.len() + usize::from(!self.sockets.is_empty());
-        let longest = if sources == 1 && !self.silent { LONGEST_SLEEP } else { LONGEST_NAP };
+        let longest = match sources == 1 && !self.silent {
+            true => LONGEST_SLEEP,
+            false => (waited / 100).clamp(LONGEST_NAP, LONGEST_SLEEP),
+        };
         let nanoseconds = (waited / 8).clamp(SHORTEST_SLEEP, longest).subsec_nanos();
         let timeout = Timespec { tv_sec: 0, tv_nsec: nanoseconds.into() };
         // Whatever ends the sleep, the caller polls again.

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::sync::MutexGuard;
 
-use allring_control::{Cause, lock};
+use allring_control::{Cause, Lane, Wait, lock};
 use allring_cuda::{DeviceCall, Launch, Step};
 use allring_plan::Fault;
 use allring_transport::{Backoff, Interest};
@@ -16,9 +16,8 @@ use allring_transport::{Backoff, Interest};
 use super::DeviceLane;
 use crate::core::Core;
 use crate::error::Origin;
-use crate::host::Patience;
 use crate::job::Job;
-use crate::{Error, Result};
+use crate::{CancelToken, Error, Result};
 
 /// One communicator's calls.
 struct Batch<'a> {
@@ -28,7 +27,9 @@ struct Batch<'a> {
     streams: Vec<*mut c_void>,
     wants_fork: bool,
     side: Option<*mut c_void>,
-    patience: Patience,
+    wait: Wait,
+    /// Of the calls that have one.
+    tokens: Vec<CancelToken>,
     error: Option<Error>,
 }
 
@@ -71,7 +72,14 @@ impl<'a> Batch<'a> {
                 (together.iter().map(|entry| device_call(entry.1)).collect(), together[0]);
             // SAFETY: whoever made the buffers vouches for them and for the stream.
             let launch = unsafe { lane.engine.prepare(calls, first.stream.unwrap_or_default()) };
-            launch.map(|launch| (launch, origin)).map_err(|fault| refuse(origin, fault))
+            let launch = launch.map_err(|fault| refuse(origin, fault))?;
+            if launch.captured && together.iter().any(|entry| entry.1.cancel.is_some()) {
+                return Err(refuse(
+                    origin,
+                    Fault::invalid("a call with a token cannot be captured in a graph"),
+                ));
+            }
+            Ok((launch, origin))
         };
         let launches = collectives
             .chunks(1)
@@ -89,7 +97,8 @@ impl<'a> Batch<'a> {
             streams,
             wants_fork,
             side: None,
-            patience: Patience::default(),
+            wait: Wait::default(),
+            tokens: jobs.iter().filter_map(|entry| entry.1.cancel.clone()).collect(),
             error: None,
         })
     }
@@ -105,6 +114,9 @@ impl<'a> Batch<'a> {
         let revoke = |fault| member.group.revoke(fault);
         let Some((launch, _)) = self.launches.front_mut() else { return Ok(true) };
         engine.kernel_failed();
+        if self.tokens.iter().any(CancelToken::is_cancelled) {
+            member.cancel_call(&launch.signature());
+        }
         let health = member.check();
         if !launch.has_begun() {
             health.clone()?;
@@ -121,9 +133,12 @@ impl<'a> Batch<'a> {
             .try_for_each(|port| proxies.serve(port, member))
             .map_err(revoke)?;
         match step.map_err(revoke)? {
-            Step::Enqueued => return health.map(|()| true),
+            Step::Enqueued => {
+                self.wait = Wait::default();
+                return health.map(|()| true);
+            }
             Step::Waiting(peer) if drowsy => {
-                self.patience.check(member, launch.signature(), &[peer])
+                member.mind(&mut self.wait, Lane::Cuda, &launch.signature(), &[peer], true)
             }
             Step::Waiting(_) => {}
         }
@@ -146,6 +161,9 @@ impl<'a> Enqueuing<'a> {
                 |stream| batches.iter().filter(|batch| batch.streams.contains(stream)).count();
             let shared = batches[index].streams.iter().any(|stream| users(stream) > 1);
             batches[index].wants_fork |= shared;
+        }
+        for (core, job, _) in &jobs {
+            core.member.group.recorder(Lane::Cuda).record(&job.signature, job.peer());
         }
         Ok(Self { batches, backoff: Backoff::new(jobs.iter().any(|entry| entry.0.member.crowded)) })
     }

@@ -15,30 +15,47 @@ use allring_transport::Waiter;
 pub(crate) use enqueuing::{Enqueuing, enqueue_one};
 use proxy::Proxies;
 
-use crate::Outcome;
 use crate::completion::{Completion, Finished};
 use crate::core::Core;
+use crate::job::Job;
 use crate::member::Member;
+use crate::{CancelToken, Outcome};
 
 /// After a failure, how long to wait for the streams and for the cause.
 const GRACE: Duration = Duration::from_secs(2);
+
+/// A call that somebody waits for or may cancel, and that its stream has yet to pass.
+struct Flight {
+    end: Result<Event, Fault>,
+    completion: Arc<Completion>,
+    cancel: Option<CancelToken>,
+}
+
+impl Flight {
+    fn has_passed(&self) -> Result<bool, Fault> {
+        self.end.as_ref().map_err(Fault::clone).and_then(Event::has_passed)
+    }
+}
 
 pub(crate) struct DeviceLane {
     /// Dropped first, but only once the engine has drained.
     proxies: Proxies,
     engine: Engine,
     member: Arc<Member>,
-    /// Requests whose streams have yet to pass them, oldest first.
-    flights: VecDeque<(Result<Event, Fault>, Arc<Completion>)>,
+    /// Oldest first.
+    flights: VecDeque<Flight>,
     failure_seen: Option<Instant>,
 }
 
 impl DeviceLane {
     pub(crate) fn new(gpu: &'static Gpu, member: &Arc<Member>) -> Result<Self, Fault> {
         let token = member.settings.cancel.clone();
+        let (holds, release) =
+            (member.settings.hold_failed_streams, member.release_streams.clone());
         let limits = Limits {
             timeout: member.settings.timeout,
             cancelled: Arc::new(move || token.is_cancelled()),
+            holding: Arc::new(move || holds && !release.is_cancelled()),
         };
         let engine = Engine::new(gpu, &member.group, &member.gpus, limits)?;
         Ok(Self {
@@ -51,23 +68,33 @@ impl DeviceLane {
     }
 
     /// Gives `completion` its verdict when `stream` has passed what is on it now.
-    pub(crate) fn watch(&mut self, stream: *mut c_void, completion: Arc<Completion>) {
+    pub(crate) fn watch(&mut self, job: Job, stream: *mut c_void, completion: Arc<Completion>) {
         // SAFETY: whoever made the call's buffers vouches for the stream.
-        self.flights.push_back((unsafe { self.engine.mark(stream) }, completion));
+        let end = unsafe { self.engine.mark(stream) };
+        self.flights.push_back(Flight { end, completion, cancel: job.cancel });
     }
 
     pub(crate) fn progress(&mut self, finished: &mut Finished) {
-        while let Some(passed) = self
-            .flights
-            .front()
-            .map(|flight| flight.0.as_ref().map_err(Fault::clone).and_then(Event::has_passed))
-            // Its buffers are in use until then, whatever has failed.
-&& passed != Ok(false)
-&& let Some(outcome) = self.outcome(passed)
-            && let Some((_, completion)) = self.flights.pop_front()
-        {
-            finished.add(completion, outcome.map(|()| Outcome::default()));
+        let is_cancelled = |flight: &Flight| {
+            flight.cancel.as_ref().is_some_and(CancelToken::is_cancelled)
+                && flight.has_passed() == Ok(false)
+        };
+        if self.flights.iter().any(is_cancelled) {
+            self.member.cancel_call(&"a CUDA call");
         }
+        // A call's buffers are in use until its stream has passed it, whatever has failed.
+        while let Some(passed) = self.flights.front().map(Flight::has_passed)
+            && passed != Ok(false)
+            && let Some(outcome) = self.outcome(passed)
+            && let Some(flight) = self.flights.pop_front()
+        {
+            finished.add(flight.completion, outcome.map(|()| Outcome::default()));
+        }
+    }
+
+    /// How many collectives the streams have passed without a failure.
+    pub(crate) fn completed(&self) -> Result<u64, Fault> {
+        self.engine.completed()
     }
 
     /// What came of some calls, given whether their streams have `passed` them. `None` means wait on.
@@ -81,15 +108,18 @@ impl DeviceLane {
         if !kernel_failed && (passed || health.is_ok()) {
             return passed.then_some(Ok(()));
         }
+        let held =
+            self.member.settings.hold_failed_streams && !self.member.release_streams.is_cancelled();
         let overdue = self.failure_seen.get_or_insert_with(Instant::now).elapsed() >= GRACE;
         // This keeps the first cause, if there is one.
         let cause = || group.revoke(Fault::new(ErrorKind::PeerLost, "a peer's kernel failed"));
-        (overdue || passed && health.is_err()).then(|| Err(cause()))
+        (overdue || (passed || held) && health.is_err()).then(|| Err(cause()))
     }
 }
 
 impl Drop for DeviceLane {
     fn drop(&mut self) {
+        self.member.release_streams.cancel();
         self.engine.drain();
     }
 }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::JoinHandle;
 
-use allring_control::Cause;
+use allring_control::{Cause, Lane, Wait};
 use allring_cuda::{PipePort, Port, RelayPort, RelayedCall};
 use allring_plan::{Collective, ErrorKind, Fault, Signature};
 use allring_transport::Waiter;
 
-use crate::host::{Engine, Lane, Links, Patience};
+use crate::host::{Engine, Links};
 use crate::job::Job;
 use crate::member::Member;
 use crate::{Buffers, Call, CancelToken, Op, Scalar};
@@ -138,8 +138,8 @@ fn relay_pipes(
     stop: &CancelToken,
 ) -> Result<(), Cause> {
     let mut links = Links::new(member, Lane::RelayedMail);
-    let (mut waiter, mut patience, mut pipes) =
-        (Waiter::new(member.crowded), Patience::default(), Vec::new());
+    let (mut waiter, mut wait, mut pipes) =
+        (Waiter::new(member.crowded), Wait::default(), Vec::new());
     loop {
         member.check()?;
         let stopping = stop.is_cancelled();
@@ -161,8 +161,10 @@ fn relay_pipes(
         });
         match owed {
             None if stopping => return Ok(()),
-            Some(peer) if !moved => patience.check(member, "a CUDA send", &[peer]),
-            _ => patience = Patience::default(),
+            Some(peer) if !moved => {
+                member.mind(&mut wait, Lane::RelayedMail, &"a CUDA send", &[peer], false)
+            }
+            _ => wait = Wait::default(),
         }
         waiter.after_poll(moved, |interest| {
             links.prepare_to_sleep(member, interest);

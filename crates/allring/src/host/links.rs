@@ -1,10 +1,11 @@
 //! A communicator's links, opened on first use, and what to make of one that fails.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use allring_control::Medium;
+use allring_control::fork::Mark;
+use allring_control::{Lane, Medium};
 use allring_log::log;
 use allring_plan::{ErrorKind, Fault, Rank, Transport, message_limit};
 use allring_transport::shm::ShmLink;
@@ -16,18 +17,10 @@ use crate::member::Member;
 /// wait for the reason before blaming the peer.
 const GRACE: Duration = Duration::from_secs(1);
 
-/// Each kind of traffic has its own links, so that neither holds up the other.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Lane {
-    Collective,
-    Mail,
-    /// CUDA calls that pass through host memory.
-    RelayedCollective,
-    RelayedMail,
-}
-
 #[derive(Default)]
 struct Slot {
+    /// For a socket. It is dropped before the link.
+    mark: Option<Mark>,
     link: Option<Box<dyn Link>>,
     /// The peer has ended, so what is not on the link by now never will be.
     peer_gone: bool,
@@ -67,12 +60,14 @@ impl Links {
         }
         let transport = member.topology.transport(member.rank(), peer);
         let medium = if transport == Transport::Shm { Medium::Memory } else { Medium::Socket };
-        match member.group.link(peer, self.lane as u8, medium) {
+        match member.group.link(peer, self.lane, medium) {
             Ok(Some(descriptor)) => {
                 let failed = |error| {
                     Fault::system(format_args!("opening a {transport} link to rank {peer}"), error)
                 };
+                let mark = (medium == Medium::Socket).then(|| Mark::on(descriptor.as_raw_fd()));
                 self.slots[peer].link = Some(wrap(member, peer, descriptor).map_err(failed)?);
+                self.slots[peer].mark = mark;
                 match medium {
                     Medium::Memory => {
                         log!(Info, Shm, member.rank(), "link to rank {peer} via {transport}")

@@ -2,7 +2,6 @@
 
 mod links;
 mod mail;
-mod patience;
 mod planner;
 mod run;
 mod short;
@@ -11,13 +10,12 @@ mod step;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use allring_control::Cause;
+use allring_control::{Cause, Lane};
 use allring_log::log;
 use allring_plan::Cursor;
 use allring_transport::{Interest, Waiter};
-pub(crate) use links::{Lane, Links, close_untaken_links};
+pub(crate) use links::{Links, close_untaken_links};
 pub(crate) use mail::Mailroom;
-pub(crate) use patience::Patience;
 use planner::Planner;
 use run::Run;
 use step::Workspace;
@@ -41,6 +39,8 @@ pub(crate) struct Engine {
     links: Links,
     workspace: Workspace,
     calls: u64,
+    /// How many of the user's calls have succeeded.
+    pub completed: u64,
     /// Posted jobs, in order. The first has a run once it has begun.
     queue: VecDeque<(Job, Arc<Completion>)>,
     current: Option<Run>,
@@ -54,6 +54,7 @@ impl Engine {
             links,
             workspace: Workspace::default(),
             calls: 0,
+            completed: 0,
             queue: VecDeque::new(),
             current: None,
         }
@@ -65,16 +66,18 @@ impl Engine {
     }
 
     #[inline]
-    fn outcome(&self, plan: usize) -> Outcome {
+    fn succeed(&mut self, job: &Job, plan: usize) -> Outcome {
+        self.completed += u64::from(!job.collective.is_internal());
         Outcome { source: None, algorithm: Some(self.planner.plan(plan).algorithm) }
     }
 
     /// Gives the job its sequence number, and returns the index of its plan.
     #[inline(always)]
     fn admit(&mut self, member: &Member, job: &mut Job) -> Result<usize, Cause> {
-        member.check()?;
+        member.check_for(job)?;
         self.calls += 1;
         job.signature.sequence = self.calls;
+        member.group.recorder(self.links.lane).record(&job.signature, None);
         let plan = self.planner.choose(member, job).map_err(|fault| member.group.revoke(fault))?;
         let algorithm = self.planner.plan(plan).algorithm;
         log!(Trace, Coll, member.rank(), "{} by {algorithm}", job.signature);
@@ -117,7 +120,7 @@ impl Engine {
         ) {
             self.drive(member, job, plan, cursor)?;
         }
-        Ok(self.outcome(plan))
+        Ok(self.succeed(job, plan))
     }
 
     /// Loops over the state machine, on the caller's thread.
@@ -136,9 +139,9 @@ impl Engine {
             if progress == Progress::Done {
                 return Ok(());
             }
-            member.check()?;
+            member.check_for(job)?;
             waiter.after_poll(progress == Progress::Moved, |interest| {
-                run.prepare_to_sleep(&mut self.links, member, interest)
+                run.prepare_to_sleep(&mut self.links, member, true, interest)
             });
         }
     }
@@ -151,7 +154,9 @@ impl Engine {
     pub(crate) fn progress(&mut self, member: &Member, finished: &mut Finished) -> bool {
         while let Some((mut job, completion)) = self.queue.pop_front() {
             match self.resume(member, &mut job) {
-                Ok((Progress::Done, run)) => finished.add(completion, Ok(self.outcome(run.plan))),
+                Ok((Progress::Done, run)) => {
+                    finished.add(completion, Ok(self.succeed(&job, run.plan)))
+                }
                 Err(cause) => finished.add(completion, Err(cause)),
                 Ok((progress, run)) => {
                     self.current = Some(run);
@@ -165,7 +170,7 @@ impl Engine {
 
     fn resume(&mut self, member: &Member, job: &mut Job) -> Result<(Progress, Run), Cause> {
         let mut run = match self.current.take() {
-            Some(run) => member.check().map(|()| run)?,
+            Some(run) => member.check_for(job).map(|()| run)?,
             None => self
                 .admit(member, job)
                 .and_then(|plan| self.start(member, job, plan, Cursor::default()))?,
@@ -175,7 +180,10 @@ impl Engine {
 
     pub(crate) fn prepare_to_sleep(&mut self, member: &Member, interest: &mut Interest) {
         if let Some(run) = &mut self.current {
-            run.prepare_to_sleep(&mut self.links, member, interest);
+            // A cancelled call must not wait for its turn to say so.
+            let _ = self.queue.iter().try_for_each(|(job, _)| member.check_for(job));
+            let blocking = self.queue.iter().any(|(_, completion)| completion.is_awaited());
+            run.prepare_to_sleep(&mut self.links, member, blocking, interest);
         }
     }
 }

@@ -1,13 +1,14 @@
 //! One call as a resumable state machine: a position in a schedule.
 
+use allring_control::Wait;
 use allring_plan::{Cursor, Fault, Form, Layout, Operator};
 use allring_reduce::Reducer;
 use allring_transport::Interest;
 
+use super::Progress;
 use super::links::Links;
 use super::planner::{Plan, Planner};
 use super::step::Workspace;
-use super::{Patience, Progress};
 use crate::job::Job;
 use crate::member::Member;
 
@@ -28,7 +29,7 @@ pub(super) struct Run {
     tiles: usize,
     cursor: Cursor,
     connected: bool,
-    patience: Patience,
+    wait: Wait,
 }
 
 impl Run {
@@ -83,7 +84,7 @@ impl Run {
             tiles,
             cursor,
             connected: false,
-            patience: Patience::default(),
+            wait: Wait::default(),
         })
     }
 
@@ -101,11 +102,11 @@ impl Run {
         &mut self,
         links: &mut Links,
         member: &Member,
+        blocking: bool,
         interest: &mut Interest,
     ) {
         let awaited = links.prepare_to_sleep(member, interest);
-        self.patience.compare_notes(member, links.lane, self.job.signature, &awaited);
-        self.patience.check(member, self.job.signature, &awaited);
+        member.mind(&mut self.wait, links.lane, &self.job.signature, &awaited, blocking);
     }
 
     /// Runs steps until one has to wait. Never blocks.
@@ -141,6 +142,9 @@ impl Run {
         {
             self.cursor.advance(steps.len(), self.tiles);
             taken += 1;
+        }
+        if taken > 0 {
+            self.wait.moved();
         }
         let mut done = self.cursor.tile >= self.tiles;
         for &peer in &plan.receivers {

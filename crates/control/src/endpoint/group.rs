@@ -1,21 +1,33 @@
 //! The control plane as one communicator sees it, with ranks in that communicator's numbering.
 
+use std::collections::HashMap;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::Instant;
 
 use allring_log::log;
-use allring_plan::{ErrorKind, Fault, Rank, Signature};
+use allring_plan::{ErrorKind, Fault, Rank};
 
-use super::{Command, LinkKey, LinkState, Medium, Parcel, Shared, Watcher};
-use crate::wire::{Cause, Departure, Fact, GroupId, Note, Topic};
+use super::inquest::Dossier;
+use super::{Command, Count, LinkKey, LinkState, Medium, Parcel, Shared, Watcher};
+use crate::lateness::Straggler;
+use crate::recorder::Recorder;
+use crate::secret::fingerprint;
+use crate::wire::{Cause, Departure, Fact, GroupId, Lane, Note, Topic, encode};
 use crate::{Card, lock};
 
 /// The part of a group that the service thread updates.
 pub(super) struct Health {
     /// Each member's rank at the endpoint.
-    members: Vec<Rank>,
+    pub members: Vec<Rank>,
     rank: Rank,
+    label: u32,
     cause: OnceLock<Cause>,
+    recorders: [Recorder; Lane::COUNT],
+    pub dossier: Mutex<Dossier>,
+    pub count: Mutex<Option<Count>>,
+    /// How many groups have been derived from this one with each set of arguments, by their hash.
+    derived: Mutex<HashMap<u64, u64>>,
 }
 
 impl Health {
@@ -25,7 +37,7 @@ impl Health {
     }
 
     /// A rank of the endpoint, in the group's numbering.
-    fn rank_of(&self, endpoint_rank: Rank) -> Option<Rank> {
+    pub(super) fn rank_of(&self, endpoint_rank: Rank) -> Option<Rank> {
         self.members.iter().position(|&rank| rank == endpoint_rank)
     }
 
@@ -46,7 +58,7 @@ impl Health {
                     shared.peer_timeout
                 ),
             ),
-            Departure::Left | Departure::Vanished => return,
+            Departure::Left | Departure::Vanished | Departure::Refused => return,
         };
         if self.fail(&Cause { reporter: None, fault: fault.clone() }) {
             log!(Info, Init, self.rank, "{fault}");
@@ -56,15 +68,18 @@ impl Health {
 
 #[derive(Clone)]
 pub struct Group {
-    id: GroupId,
-    health: Arc<Health>,
-    shared: Arc<Shared>,
+    pub(super) id: GroupId,
+    pub(super) health: Arc<Health>,
+    pub(super) shared: Arc<Shared>,
 }
 
 impl Group {
     pub(super) fn new(shared: &Arc<Shared>, id: GroupId, members: Vec<Rank>) -> Self {
         let rank = members.iter().take_while(|&&member| member != shared.rank).count();
-        let health = Arc::new(Health { members, rank, cause: OnceLock::new() });
+        let label = fingerprint(&[&encode(&(&shared.cards[0], id))]) as u32;
+        let (cause, recorders, dossier, count, derived) = Default::default();
+        let health =
+            Arc::new(Health { members, rank, label, cause, recorders, dossier, count, derived });
         let mut desk = lock(&shared.desk);
         if let Some(cause) = desk.early_causes.remove(&id) {
             health.fail(&cause);
@@ -72,6 +87,34 @@ impl Group {
         desk.gone.iter().for_each(|(&rank, &how)| health.note_departure(shared, rank, how));
         desk.groups.insert(id, Arc::clone(&health));
         Self { id, health, shared: Arc::clone(shared) }
+    }
+
+    pub(super) fn find(shared: &Arc<Shared>, id: GroupId) -> Option<Self> {
+        let health = Arc::clone(lock(&shared.desk).groups.get(&id)?);
+        Some(Self { id, health, shared: Arc::clone(shared) })
+    }
+
+    pub(super) fn all(shared: &Arc<Shared>) -> Vec<Self> {
+        let group =
+            |(&id, health)| Self { id, health: Arc::clone(health), shared: Arc::clone(shared) };
+        lock(&shared.desk).groups.iter().map(group).collect()
+    }
+
+    /// Names the group to a person, alike on all its ranks.
+    pub fn label(&self) -> u32 {
+        self.health.label
+    }
+
+    /// Only the holder of the lane's lock may record.
+    #[inline(always)]
+    pub fn recorder(&self, lane: Lane) -> &Recorder {
+        &self.health.recorders[lane as usize]
+    }
+
+    /// The peer that our collectives habitually wait for, directly or through others.
+    pub fn straggler(&self) -> Option<Straggler> {
+        let found = lock(&self.health.dossier).lateness.straggler(Instant::now());
+        found.filter(|straggler| straggler.rank != self.rank() && straggler.rank < self.size())
     }
 
     #[inline]
@@ -105,13 +148,23 @@ impl Group {
         Self::new(&self.shared, id, ranks.iter().map(|&rank| self.health.members[rank]).collect())
     }
 
+    /// The group of `ranks`, made without a word to anybody. The `n`th that each of them derives with the
+    /// same arguments is the same.
+    pub fn derive(&self, ranks: &[Rank], tag: Option<u64>) -> Self {
+        let arguments = fingerprint(&[&encode(&(self.id, ranks, tag))]);
+        let number =
+            *lock(&self.health.derived).entry(arguments).and_modify(|n| *n += 1).or_default();
+        // No fresh id has the top bit.
+        self.subgroup(fingerprint(&[&encode(&(arguments, number))]) | 1 << 63, ranks)
+    }
+
     /// Equal for the ranks of this group, and for no other group that exists at the same time.
     pub fn identity(&self) -> (std::net::SocketAddr, GroupId) {
         (self.card(0).tcp, self.id)
     }
 
     /// The peers that have opened a link on `lane` which we have not taken.
-    pub fn offered_links(&self, lane: u8) -> Vec<Rank> {
+    pub fn offered_links(&self, lane: Lane) -> Vec<Rank> {
         let desk = lock(&self.shared.desk);
         let ready = desk.links.iter().filter(|(key, state)| {
             (key.group, key.lane) == (self.id, lane) && matches!(state, LinkState::Ready(_))
@@ -142,6 +195,8 @@ impl Group {
 
     /// The fault of a call that needs a rank which is no longer there.
     pub fn missing(&self, rank: Rank) -> Fault {
+        // If it left after a mismatched call, that is the better cause.
+        self.compare_tallies();
         let place = self.card(rank).whereabouts();
         Fault::lost(
             rank,
@@ -149,13 +204,13 @@ impl Group {
         )
     }
 
-    fn link_key(&self, peer: Rank, lane: u8) -> LinkKey {
+    fn link_key(&self, peer: Rank, lane: Lane) -> LinkKey {
         LinkKey { group: self.id, peer: self.health.members[peer], lane }
     }
 
     /// Asks for the link with `peer`, and returns it, once, when it is there. Either rank may ask
     /// first, and the peer's service thread answers without its caller.
-    pub fn link(&self, peer: Rank, lane: u8, medium: Medium) -> Result<Option<OwnedFd>, Fault> {
+    pub fn link(&self, peer: Rank, lane: Lane, medium: Medium) -> Result<Option<OwnedFd>, Fault> {
         let key = self.link_key(peer, lane);
         let mut desk = lock(&self.shared.desk);
         let gone = desk.gone.contains_key(&key.peer);
@@ -169,30 +224,21 @@ impl Group {
             LinkState::Ready(_) => Ok(state.take()),
             LinkState::Dialling => Ok(None),
             LinkState::Awaited if !gone => Ok(None),
-            LinkState::Awaited | LinkState::Refused => Err(self.missing(peer)),
+            LinkState::Awaited | LinkState::Refused => {
+                drop(desk);
+                Err(self.missing(peer))
+            }
             LinkState::Taken => Err(Fault::new(ErrorKind::System, "the link could not be opened")),
         }
     }
 
-    /// Tells `peer` that this rank has waited a while for it in `call`.
-    pub fn tell_stall(&self, peer: Rank, lane: u8, call: Signature) {
-        let note = Note::Stalled { group: self.id, lane, call };
-        self.shared.command(Command::Send(self.health.members[peer], note, None));
-    }
-
-    /// A peer that waits for us in a call with the number of `ours`, but in another call.
-    pub fn conflicting_stall(&self, lane: u8, ours: &Signature) -> Option<(Rank, Signature)> {
-        let desk = lock(&self.shared.desk);
-        let mut here =
-            desk.stalls.iter().filter(|(key, _)| (key.group, key.lane) == (self.id, lane));
-        let (key, theirs) =
-            here.find(|(_, theirs)| theirs.sequence == ours.sequence && *theirs != ours)?;
-        Some((self.health.rank_of(key.peer)?, *theirs))
+    pub(super) fn send(&self, peer: Rank, note: Note, descriptor: Option<OwnedFd>) {
+        self.shared.command(Command::Send(self.health.members[peer], note, descriptor));
     }
 
     pub fn send_parcel(&self, peer: Rank, topic: Topic, parcel: Parcel) {
         let note = Note::Parcel { group: self.id, topic, bytes: parcel.bytes };
-        self.shared.command(Command::Send(self.health.members[peer], note, parcel.descriptor));
+        self.send(peer, note, parcel.descriptor);
     }
 
     /// The oldest parcel from `peer`. It is an error to wait for one from a peer that has gone.
@@ -200,7 +246,10 @@ impl Group {
         let (mut desk, from) = (lock(&self.shared.desk), self.health.members[peer]);
         match desk.parcels.get_mut(&(self.id, from, topic)).and_then(|parcels| parcels.pop_front())
         {
-            None if desk.gone.contains_key(&from) => Err(self.missing(peer)),
+            None if desk.gone.contains_key(&from) => {
+                drop(desk);
+                Err(self.missing(peer))
+            }
             parcel => Ok(parcel),
         }
     }
@@ -210,25 +259,30 @@ impl Group {
     }
 
     /// Refuses further links, and returns those that peers opened and we never took, with their lanes.
-    pub fn close(&self) -> Vec<(Rank, u8, OwnedFd)> {
+    pub fn close(&self) -> Vec<(Rank, Lane, OwnedFd)> {
+        if self.cause().is_none() {
+            self.tally();
+        }
         let mut desk = lock(&self.shared.desk);
         desk.groups.remove(&self.id);
         desk.closed.insert(self.id);
-        desk.stalls.retain(|key, _| key.group != self.id);
         desk.parcels.retain(|key, _| key.0 != self.id);
         let ours = desk.links.extract_if(|key, _| key.group == self.id);
         let untaken = ours.filter_map(|(key, mut state)| {
             let peer = self.health.rank_of(key.peer)?;
             Some((peer, key.lane, state.take()?))
         });
-        untaken.collect()
+        let untaken = untaken.collect();
+        drop(desk);
+        self.withdraw(Fault::cancelled(self.rank(), "dropped the communicator"));
+        untaken
     }
 }
 
 impl LinkState {
     fn take(&mut self) -> Option<OwnedFd> {
         match std::mem::replace(self, Self::Taken) {
-            Self::Ready(link) => Some(link),
+            Self::Ready(link) => Some(link.into_inner()),
             _ => None,
         }
     }

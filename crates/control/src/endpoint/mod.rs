@@ -1,9 +1,12 @@
 //! One rank's presence in a job: its listeners, its control connections and the thread that serves
 //! them. The communicators that are split from one init share it.
 
+mod elections;
 mod exit;
 mod group;
+mod inquest;
 mod service;
+mod wait;
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::io;
@@ -13,15 +16,19 @@ use std::sync::{Arc, Mutex, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use allring_plan::{Fault, Rank, Signature};
+use allring_plan::{Fault, Rank};
+pub use elections::Count;
 pub use group::Group;
 use group::Health;
 use mio::Waker;
 use rustix::fs::{MemfdFlags, memfd_create};
 use service::Service;
+pub use wait::{Wait, Waiting};
 
+use crate::agreement::Candidacy;
+use crate::fork::Private;
 use crate::switchboard::Switchboard;
-use crate::wire::{Cause, Departure, Fact, GroupId, Note, Topic};
+use crate::wire::{Cause, Departure, Fact, GroupId, Lane, Note, Topic};
 use crate::{Card, Meeting, lock};
 
 /// What a link is made of.
@@ -55,14 +62,14 @@ pub fn shared_memory() -> io::Result<OwnedFd> {
 struct LinkKey {
     group: GroupId,
     peer: Rank,
-    lane: u8,
+    lane: Lane,
 }
 
 enum LinkState {
     Dialling,
     /// Our request crossed the peer's, which is on its way.
     Awaited,
-    Ready(OwnedFd),
+    Ready(Private<OwnedFd>),
     Taken,
     Refused,
 }
@@ -72,6 +79,8 @@ enum Command {
     Send(Rank, Note, Option<OwnedFd>),
     Announce(Fact),
     Watch(Weak<dyn Watcher>),
+    Stand(Group, Candidacy),
+    Withdraw(GroupId, Fault),
     Leave,
 }
 
@@ -86,8 +95,6 @@ struct Desk {
     early_causes: HashMap<GroupId, Cause>,
     gone: HashMap<Rank, Departure>,
     links: HashMap<LinkKey, LinkState>,
-    /// The last call in which each peer said that it waited for us.
-    stalls: HashMap<LinkKey, Signature>,
     parcels: HashMap<(GroupId, Rank, Topic), VecDeque<Parcel>>,
 }
 

@@ -10,8 +10,11 @@ use std::time::{Duration, Instant};
 use allring_log::log;
 use allring_plan::{Fault, Rank};
 
+use super::elections::Elections;
+use super::inquest::{self, REVIEW_EVERY};
 use super::{Command, LinkKey, LinkState, Medium, Parcel, Shared, Watcher, shared_memory};
 use crate::connection::{Frame, unix_address};
+use crate::fork::Private;
 use crate::lock;
 use crate::membership::{Effect, Membership};
 use crate::switchboard::{Event, Line, Switchboard, is_exhaustion};
@@ -59,6 +62,9 @@ pub(super) struct Service {
     shared: Arc<Shared>,
     board: Switchboard,
     membership: Membership,
+    elections: Elections,
+    /// How many there have been, and when the next is due.
+    reviews: (u64, Instant),
     start: Instant,
     roles: HashMap<Line, Role>,
     routes: HashMap<Rank, Route>,
@@ -75,6 +81,8 @@ impl Service {
         let (roles, routes, redials, watchers) = Default::default();
         let (start, next_redial) = (Instant::now(), Instant::now());
         Self {
+            elections: Elections::new(&shared),
+            reviews: (0, start + REVIEW_EVERY),
             shared,
             board,
             membership,
@@ -92,7 +100,11 @@ impl Service {
         self.apply_effects();
         while !self.leaving {
             let busy = !self.watchers.is_empty() || !self.redials.is_empty();
-            let longest = if busy { WATCH_EVERY } else { Duration::from_secs(1) };
+            let longest = if busy {
+                WATCH_EVERY
+            } else {
+                self.reviews.1.saturating_duration_since(Instant::now())
+            };
             self.turn(
                 self.membership.next_tick().saturating_sub(self.start.elapsed()).min(longest),
             );
@@ -129,8 +141,7 @@ impl Service {
     fn turn(&mut self, timeout: Duration) {
         self.board.wait(timeout);
         self.membership.tick(self.start.elapsed());
-        let commands = std::mem::take(&mut lock(&self.shared.desk).commands);
-        commands.into_iter().for_each(|command| self.obey(command));
+        self.obey_all();
         while let Some(event) = self.board.next_event() {
             self.handle(event);
         }
@@ -141,8 +152,20 @@ impl Service {
                 .for_each(|(want, since)| self.dial(want, since));
         }
         self.apply_effects();
+        if Instant::now() >= self.reviews.1 {
+            self.reviews = (self.reviews.0 + 1, Instant::now() + REVIEW_EVERY);
+            inquest::review(&self.shared, self.reviews.0);
+        }
+        self.elections.publish();
+        self.obey_all();
         self.watchers
             .retain(|watcher| watcher.upgrade().inspect(|watcher| watcher.look()).is_some());
+    }
+
+    fn obey_all(&mut self) {
+        let commands = std::mem::take(&mut lock(&self.shared.desk).commands);
+        commands.into_iter().for_each(|command| self.obey(command));
+        self.apply_effects();
     }
 
     fn obey(&mut self, command: Command) {
@@ -151,6 +174,8 @@ impl Service {
             Command::Send(peer, note, descriptor) => self.send(peer, note, descriptor),
             Command::Announce(fact) => self.membership.announce(fact),
             Command::Watch(watcher) => self.watchers.push(watcher),
+            Command::Stand(group, own) => self.elections.stand(group, own, &self.membership),
+            Command::Withdraw(group, fault) => self.elections.withdraw(group, fault),
             Command::Leave => self.leaving = true,
         }
     }
@@ -176,6 +201,7 @@ impl Service {
                     .values()
                     .for_each(|group| group.note_departure(&self.shared, rank, how));
                 desk.gone.insert(rank, how);
+                self.elections.note_departure(rank, &self.membership);
             }
             Fact::Revoked { group, cause } => match desk.groups.get(&group) {
                 Some(health) => drop(health.fail(&cause)),
@@ -233,7 +259,10 @@ impl Service {
             _ if is_exhaustion(error) => self.give_up("connecting to a peer", error),
             // Nobody is at the address, or somebody else is.
             ConnectionRefused | InvalidData | PermissionDenied => {
-                self.membership.announce(Fact::Gone { rank: peer, how: Departure::Vanished });
+                let cards = &self.shared.cards;
+                let local = cards[peer].host == cards[self.shared.rank].host;
+                let how = if local { Departure::Vanished } else { Departure::Refused };
+                self.membership.announce(Fact::Gone { rank: peer, how });
             }
             _ if self.membership.departure(peer).is_some() => {}
             _ if since.elapsed() < self.shared.peer_timeout => {
@@ -278,7 +307,7 @@ impl Service {
                     let socket = self.board.remove(line);
                     let outcome =
                         match (verdict, if medium == Medium::Memory { memory } else { socket }) {
-                            (Verdict::Granted, Some(link)) => LinkState::Ready(link),
+                            (Verdict::Granted, Some(link)) => LinkState::Ready(Private::new(link)),
                             (Verdict::Crossed, _) => LinkState::Awaited,
                             _ => LinkState::Refused,
                         };
@@ -310,7 +339,7 @@ impl Service {
         if verdict == Verdict::Granted
             && let Some(link) = memory.or_else(|| self.board.remove(line))
         {
-            desk.links.insert(key, LinkState::Ready(link));
+            desk.links.insert(key, LinkState::Ready(Private::new(link)));
         }
         Ok(())
     }
@@ -339,11 +368,14 @@ impl Service {
                     desk.parcels.entry((group, peer, topic)).or_default().push_back(parcel);
                 }
             }
-            Ok(Note::Stalled { group, lane, call }) => {
-                let mut desk = lock(&self.shared.desk);
-                if !desk.closed.contains(&group) {
-                    desk.stalls.insert(LinkKey { group, peer, lane }, call);
-                }
+            Ok(Note::Remark { group, remark }) => {
+                let answer = inquest::hear(&self.shared, peer, group, remark);
+                answer.into_iter().for_each(|answer| self.send(peer, answer, None));
+            }
+            Ok(Note::Vote { group, vote }) => {
+                // What came before it on the line must count first.
+                self.apply_effects();
+                self.elections.receive(peer, group, vote);
             }
             Ok(note) => self.membership.receive(peer, &note),
             Err(error) => {

@@ -4,7 +4,8 @@
 //! *offered*, and its *data* follows when the receiver has matched and *accepted* it, so a message that
 //! nobody wants yet holds up nothing. A sender has a budget for eager bytes, and offers even short messages
 //! once that is spent. Each acceptance says how much of the budget is free again, so no frame is ever sent
-//! that its receiver is not waiting for.
+//! that its receiver is not waiting for. An offer can be *retracted* until its data begins, even if its
+//! acceptance is on the way.
 
 use std::collections::VecDeque;
 use std::ptr;
@@ -12,10 +13,11 @@ use std::ptr;
 use allring_plan::{Collective, ErrorKind, Fault, Rank, Signature, message_limit};
 use allring_transport::Message;
 
-use super::{Letter, fail};
+use super::{Letter, fail, take_cancelled};
 use crate::Outcome;
 use crate::completion::Finished;
 use crate::host::Links;
+use crate::job::Job;
 use crate::member::Member;
 
 const EAGER_UP_TO: usize = 16 << 10;
@@ -31,6 +33,7 @@ const EAGER: u32 = 1;
 const OFFER: u32 = 2;
 const ACCEPT: u32 = 3;
 const DATA: u32 = 4;
+const RETRACT: u32 = 5;
 
 /// What the traffic with all peers shares.
 pub(super) struct Office<'a> {
@@ -40,6 +43,8 @@ pub(super) struct Office<'a> {
     pub arrivals: &'a mut u64,
     pub finished: &'a mut Finished,
     pub moved: bool,
+    /// A receive has become unmatched again, and another peer's message may be waiting for it.
+    pub freed_a_receive: bool,
 }
 
 /// A message that came before its receive.
@@ -54,12 +59,15 @@ struct Arrival {
 pub(super) struct Correspondent {
     /// The peer has ended, and all that it sent has been read.
     pub ended: bool,
+    /// Sends that have succeeded, less receives that have.
+    pub balance: i64,
     // A send passes through these in order, skipping the middle two if it is eager.
     unannounced: VecDeque<Letter>,
     offered: VecDeque<Letter>,
     streaming: VecDeque<Letter>,
     flushing: VecDeque<Letter>,
     sends: u64,
+    retractions: VecDeque<Signature>,
     eager_spent: u64,
     eager_returned: u64,
 
@@ -78,6 +86,14 @@ impl Correspondent {
         self.sends += 1;
         letter.job.signature.sequence = self.sends;
         self.unannounced.push_back(letter);
+    }
+
+    /// Takes back the cancelled sends that no receive can have seen the data of.
+    pub(super) fn withdraw_cancelled(&mut self) -> Vec<Letter> {
+        let mut sends = take_cancelled(&mut self.offered);
+        self.retractions.extend(sends.iter().map(|send| send.job.signature));
+        sends.extend(take_cancelled(&mut self.unannounced));
+        sends
     }
 
     /// The number of the oldest waiting message that `receive` matches.
@@ -124,7 +140,9 @@ impl Correspondent {
         let busy = expected || self.queues().iter().any(|queue| !queue.is_empty());
         match self.ended {
             true if busy => return Err(office.member.group.missing(peer)),
-            false if (busy || from_anybody) && office.links.open(office.member, peer)? => {}
+            false
+                if (busy || from_anybody || !self.retractions.is_empty())
+                    && office.links.open(office.member, peer)? => {}
             _ => return Ok(()),
         }
         // Reading comes first, so that what a peer sent before it ended is delivered.
@@ -144,6 +162,9 @@ impl Correspondent {
             let Some(message) = office.links.peek(office.member, peer)? else { break };
             self.read(peer, &message, office)?;
             office.links.release(peer);
+            while let Some(Arrival { signature, payload, .. }) = self.claims.pop_front() {
+                self.deliver(peer, signature, payload.as_deref(), office)?;
+            }
             office.moved = true;
         }
         match self.write_some(peer, office) {
@@ -164,6 +185,7 @@ impl Correspondent {
             office.moved = true;
         }
         if office.links.flush(office.member, peer)? {
+            self.balance += self.flushing.len() as i64;
             self.flushing
                 .drain(..)
                 .for_each(|send| office.finished.add(send.completion, Ok(Outcome::default())));
@@ -181,20 +203,22 @@ impl Correspondent {
     ) -> Result<(), Fault> {
         let Some(Letter { job, .. }) = self.claimed.front_mut() else { return Ok(()) };
         (job.root, job.any_source, job.signature.sequence) = (peer, false, sent.sequence);
-        let due = Signature {
-            kind: job.signature.kind & !0xff | Collective::Send as u32,
-            ..job.signature
-        };
-        if sent != due || payload.is_some_and(|payload| payload.len() != job.bytes) {
-            return Err(Fault::mismatch((office.member.rank(), job.signature), (peer, sent)));
+        for earlier in self.accepting.iter_mut().chain(&mut self.filling) {
+            earlier.overtaken |= earlier.job.signature.detail == sent.detail;
         }
+        // An offer is checked when its data comes, since it may yet be retracted.
         let Some(payload) = payload else {
             self.accepting.extend(self.claimed.pop_front());
             return Ok(());
         };
+        check_match(office.member, job, peer, sent)?;
+        if payload.len() != job.bytes {
+            return Err(stray(peer, sent));
+        }
         // SAFETY: the output holds `job.bytes`, which is the payload's length.
         unsafe { copy(payload.as_ptr(), job.output, payload.len()) };
         self.eager_freed += payload.len() as u64 + EAGER_OVERHEAD;
+        self.balance -= 1;
         finish_receive(self.claimed.pop_front(), office);
         Ok(())
     }
@@ -210,13 +234,7 @@ impl Correspondent {
         // SAFETY: the message has not been released.
         let payload = unsafe { std::slice::from_raw_parts(message.payload, message.len) };
         let is_it = |letter: &Letter| letter.job.signature.sequence == signature.sequence;
-        let stray = || {
-            Fault::new(
-                ErrorKind::Protocol,
-                format!("rank {peer} sent a stray frame for {signature}"),
-            )
-            .blaming([peer])
-        };
+        let stray = || stray(peer, signature);
         match frame {
             EAGER | OFFER => {
                 let payload = (frame == EAGER).then_some(payload);
@@ -235,15 +253,22 @@ impl Correspondent {
                 self.deliver(peer, signature, payload, office)?;
             }
             ACCEPT => {
-                let index = self.offered.iter().position(is_it).ok_or_else(stray)?;
-                self.streaming.extend(self.offered.remove(index));
+                match self.offered.iter().position(is_it) {
+                    Some(index) => self.streaming.extend(self.offered.remove(index)),
+                    // It crossed a retraction.
+                    None if signature.sequence <= self.sends => {}
+                    None => return Err(stray()),
+                }
                 self.eager_returned = signature.count.min(self.eager_spent);
             }
             DATA => {
-                let fits = |letter: &&mut Letter| {
-                    is_it(letter) && payload.len() <= letter.job.bytes - letter.moved
-                };
-                let letter = self.filling.front_mut().filter(fits).ok_or_else(stray)?;
+                let letter =
+                    self.filling.front_mut().filter(|letter| is_it(letter)).ok_or_else(stray)?;
+                check_match(office.member, &letter.job, peer, signature)?;
+                if payload.len() > letter.job.bytes - letter.moved {
+                    return Err(stray());
+                }
+                letter.wait.moved();
                 // SAFETY: the payload fits what is left of the output.
                 unsafe {
                     copy(
@@ -254,16 +279,49 @@ impl Correspondent {
                 };
                 letter.moved += payload.len();
                 if letter.moved == letter.job.bytes {
+                    self.balance -= 1;
                     finish_receive(self.filling.pop_front(), office);
                 }
             }
+            RETRACT => self.forget_offer(peer, signature.sequence, office),
             _ => return Err(stray()),
         }
         Ok(())
     }
 
+    /// A receive that had matched the offer takes the next message instead, if that keeps their order.
+    fn forget_offer(&mut self, peer: Rank, sequence: u64, office: &mut Office<'_>) {
+        self.waiting.retain(|arrival| arrival.signature.sequence != sequence);
+        let matched = [&mut self.accepting, &mut self.filling].into_iter().find_map(|queue| {
+            queue.remove(queue.iter().position(|letter| letter.job.signature.sequence == sequence)?)
+        });
+        let Some(mut letter) = matched else { return };
+        if letter.overtaken || letter.moved > 0 {
+            let fault = Fault::cancelled(peer, "cancelled the send that this receive had matched");
+            return fail([letter], &fault, office.finished);
+        }
+        (letter.job.any_source, letter.job.signature.sequence) = (letter.any_source, 0);
+        match self.oldest_for(peer, &letter) {
+            Some(arrival) => self.claim(arrival, letter),
+            None => {
+                let place = office.unmatched.partition_point(|older| older.number < letter.number);
+                office.unmatched.insert(place, letter);
+                office.freed_a_receive = true;
+            }
+        }
+    }
+
     /// Sends the most urgent frame, and says whether there was one, and room for it.
     fn write(&mut self, peer: Rank, office: &mut Office<'_>) -> Result<bool, Fault> {
+        if let Some(mut signature) = self.retractions.front().copied() {
+            let room = office.links.reserve(office.member, peer, 0)?.is_some();
+            if room {
+                signature.kind |= RETRACT << 24;
+                office.links.commit(peer, |link| link.commit(&signature, 0));
+                self.retractions.pop_front();
+            }
+            return Ok(room);
+        }
         let (from, frame, len, to) = if !self.accepting.is_empty() {
             (&mut self.accepting, ACCEPT, 0, Some(&mut self.filling))
         } else if let Some(bytes) = self.unannounced.front().map(|send| send.job.bytes) {
@@ -295,10 +353,24 @@ impl Correspondent {
         // SAFETY: a frame with a payload is a send's, whose input has `len` bytes left.
         office.links.commit(peer, |link| unsafe { link.send(&signature, payload, len) });
         letter.moved += len;
+        letter.wait.moved();
         if let Some(to) = to {
             to.extend(from.pop_front());
         }
         Ok(true)
+    }
+}
+
+fn stray(peer: Rank, signature: Signature) -> Fault {
+    let text = format!("rank {peer} sent a stray frame for {signature}");
+    Fault::new(ErrorKind::Protocol, text).blaming([peer])
+}
+
+fn check_match(member: &Member, receive: &Job, peer: Rank, sent: Signature) -> Result<(), Fault> {
+    let ours = receive.signature;
+    match sent == (Signature { kind: ours.kind & !0xff | Collective::Send as u32, ..ours }) {
+        true => Ok(()),
+        false => Err(Fault::mismatch((member.rank(), ours), (peer, sent))),
     }
 }
 

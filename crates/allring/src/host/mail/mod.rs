@@ -4,16 +4,20 @@ mod correspondent;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use allring_control::Cause;
+use allring_control::{Cause, Lane, Wait};
 use allring_plan::{Collective, ErrorKind, Fault, Rank};
 use allring_transport::Interest;
 use correspondent::{Correspondent, Office};
 
-use super::{Lane, Links, Patience};
+use super::Links;
 use crate::completion::{Completion, Finished};
 use crate::job::Job;
 use crate::member::Member;
+
+/// How long a cancelled call whose data is under way gets to end, before it revokes the communicator.
+const GRACE: Duration = Duration::from_millis(50);
 
 /// A send or a receive that has been posted.
 struct Letter {
@@ -21,7 +25,14 @@ struct Letter {
     completion: Arc<Completion>,
     /// Bytes that have travelled.
     moved: usize,
-    patience: Patience,
+    wait: Wait,
+    /// Its place in the order of posting.
+    number: u64,
+    /// Whether it was posted as a receive from any rank. The job forgets that once it is matched.
+    any_source: bool,
+    /// Whether a later receive has matched a later message that this one could have taken.
+    overtaken: bool,
+    cancelled_at: Option<Instant>,
 }
 
 impl Letter {
@@ -39,16 +50,44 @@ pub(crate) struct Mailroom {
     unmatched: VecDeque<Letter>,
     /// Counts messages that had to wait for a receive, so that any-source takes the oldest.
     arrivals: u64,
+    posted: u64,
+    /// Whether any letter may have a token.
+    cancellable: bool,
 }
 
 impl Mailroom {
     pub(crate) fn new(member: &Member) -> Self {
         let (peers, fresh, unmatched) = Default::default();
-        Self { links: Links::new(member, Lane::Mail), peers, fresh, unmatched, arrivals: 0 }
+        Self {
+            links: Links::new(member, Lane::Mail),
+            peers,
+            fresh,
+            unmatched,
+            arrivals: 0,
+            posted: 0,
+            cancellable: false,
+        }
     }
 
-    pub(crate) fn post(&mut self, job: Job, completion: Arc<Completion>) {
-        self.fresh.push(Letter { job, completion, moved: 0, patience: Patience::default() });
+    pub(crate) fn post(&mut self, member: &Member, job: Job, completion: Arc<Completion>) {
+        member.group.recorder(Lane::Mail).record(&job.signature, job.peer());
+        self.posted += 1;
+        self.cancellable |= job.cancel.is_some();
+        self.fresh.push(Letter {
+            number: self.posted,
+            any_source: job.any_source,
+            job,
+            completion,
+            moved: 0,
+            wait: Wait::default(),
+            overtaken: false,
+            cancelled_at: None,
+        });
+    }
+
+    /// The messages that this rank has sent, less those that it has received.
+    pub(crate) fn balance(&self) -> i64 {
+        self.peers.values().map(|correspondent| correspondent.balance).sum()
     }
 
     pub(crate) fn is_idle(&mut self) -> bool {
@@ -72,25 +111,11 @@ impl Mailroom {
 
     fn exchange(&mut self, member: &Member, finished: &mut Finished) -> Result<bool, Fault> {
         self.links.begin_poll();
-        for letter in self.fresh.drain(..) {
-            match letter.job.collective {
-                Collective::Send => {
-                    self.peers.entry(letter.job.root).or_default().post_send(letter)
-                }
-                _ => {
-                    if !letter.job.any_source {
-                        self.peers.entry(letter.job.root).or_default();
-                    }
-                    let waiting = self
-                        .peers
-                        .iter_mut()
-                        .filter_map(|(&peer, c)| Some((c.oldest_for(peer, &letter)?, c)));
-                    match waiting.min_by_key(|found| found.0) {
-                        Some((arrival, correspondent)) => correspondent.claim(arrival, letter),
-                        None => self.unmatched.push_back(letter),
-                    }
-                }
-            }
+        if self.cancellable {
+            self.heed_tokens(member, finished);
+        }
+        for letter in std::mem::take(&mut self.fresh) {
+            self.sort(letter);
         }
         let from_anybody = self.unmatched.iter().any(|letter| letter.job.any_source);
         // Asked before looking for links: a peer's link is offered before it is known to have gone.
@@ -101,13 +126,21 @@ impl Mailroom {
         if from_anybody {
             member
                 .group
-                .offered_links(Lane::Mail as u8)
+                .offered_links(Lane::Mail)
                 .into_iter()
                 .for_each(|peer| _ = self.peers.entry(peer).or_default());
         }
 
         let Self { links, peers, unmatched, arrivals, .. } = self;
-        let mut office = Office { member, links, unmatched, arrivals, finished, moved: false };
+        let mut office = Office {
+            member,
+            links,
+            unmatched,
+            arrivals,
+            finished,
+            moved: false,
+            freed_a_receive: false,
+        };
         for (&peer, correspondent) in peers.iter_mut() {
             match correspondent.exchange(peer, from_anybody, &mut office) {
                 Err(fault) if office.is_clean_end(&fault) => {
@@ -126,7 +159,46 @@ impl Mailroom {
                 Fault::new(ErrorKind::PeerLost, "every other rank has ended").blaming(others());
             office.fail_unmatched(|job| job.any_source, &fault);
         }
-        Ok(office.moved)
+        let Office { moved, freed_a_receive, .. } = office;
+        if freed_a_receive {
+            std::mem::take(&mut self.unmatched).into_iter().for_each(|letter| self.sort(letter));
+        }
+        Ok(moved)
+    }
+
+    fn sort(&mut self, letter: Letter) {
+        if letter.job.collective == Collective::Send {
+            return self.peers.entry(letter.job.root).or_default().post_send(letter);
+        }
+        if let Some(peer) = letter.job.peer() {
+            self.peers.entry(peer).or_default();
+        }
+        let waiting =
+            self.peers.iter_mut().filter_map(|(&peer, c)| Some((c.oldest_for(peer, &letter)?, c)));
+        match waiting.min_by_key(|found| found.0) {
+            Some((arrival, correspondent)) => correspondent.claim(arrival, letter),
+            None => self.unmatched.push_back(letter),
+        }
+    }
+
+    fn heed_tokens(&mut self, member: &Member, finished: &mut Finished) {
+        let mut withdrawn: Vec<_> =
+            self.fresh.extract_if(.., |letter| letter.job.is_cancelled()).collect();
+        withdrawn.extend(take_cancelled(&mut self.unmatched));
+        withdrawn.extend(self.peers.values_mut().flat_map(Correspondent::withdraw_cancelled));
+        fail(withdrawn, &Fault::cancelled(member.rank(), "cancelled the call"), finished);
+
+        let mut cancellable =
+            self.fresh.iter().chain(&self.unmatched).any(|letter| letter.job.cancel.is_some());
+        for letter in self.peers.values_mut().flat_map(Correspondent::letters) {
+            cancellable |= letter.job.cancel.is_some();
+            if letter.job.is_cancelled()
+                && letter.cancelled_at.get_or_insert_with(Instant::now).elapsed() > GRACE
+            {
+                member.cancel_call(&letter.job.signature);
+            }
+        }
+        self.cancellable = cancellable;
     }
 
     pub(crate) fn prepare_to_sleep(&mut self, member: &Member, interest: &mut Interest) {
@@ -134,14 +206,27 @@ impl Mailroom {
         for letter in
             self.peers.values_mut().flat_map(Correspondent::letters).chain(&mut self.unmatched)
         {
-            let awaited = [letter.job.root];
-            let awaited = if letter.job.any_source { &[][..] } else { &awaited };
-            if letter.job.any_source {
+            let Letter { job, completion, wait, .. } = letter;
+            if job.any_source {
                 interest.add_silent();
             }
-            letter.patience.check(member, letter.job.signature, awaited);
+            member.mind(
+                wait,
+                Lane::Mail,
+                &job.signature,
+                job.peer().as_slice(),
+                completion.is_awaited(),
+            );
         }
     }
+}
+
+fn take_cancelled(queue: &mut VecDeque<Letter>) -> Vec<Letter> {
+    let mut taken = Vec::new();
+    while let Some(index) = queue.iter().position(|letter| letter.job.is_cancelled()) {
+        taken.extend(queue.remove(index));
+    }
+    taken
 }
 
 fn fail(letters: impl IntoIterator<Item = Letter>, fault: &Fault, finished: &mut Finished) {

@@ -1,0 +1,65 @@
+//! Holding a clique, and the order in which a thread may take several.
+
+use std::cell::RefCell;
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use allring_plan::{Fault, Rank};
+
+use super::registry::Tenancy;
+use super::{Clique, CliqueKey};
+use crate::Communicator;
+
+thread_local!(static HELD: RefCell<Vec<CliqueKey>> = const { RefCell::new(Vec::new()) });
+
+pub(super) fn check_order(key: &CliqueKey) -> Result<(), Fault> {
+    HELD.with_borrow(|held| match held.iter().max().filter(|&last| last >= key) {
+        Some(last) => Err(Fault::invalid(format!(
+            "{key} is taken out of order: this thread holds {last}, and may take only later keys"
+        ))),
+        None => Ok(()),
+    })
+}
+
+/// One rank's share in a clique that its run holds. The clique is free again once all the run's ranks in this
+/// process have dropped theirs.
+pub struct CliqueGuard {
+    tenancy: Arc<Tenancy>,
+    rank: Rank,
+    /// The order is kept for each thread.
+    _one_thread: PhantomData<*const ()>,
+}
+
+impl CliqueGuard {
+    pub(super) fn new(tenancy: Arc<Tenancy>, rank: Rank) -> Self {
+        HELD.with_borrow_mut(|held| held.push(tenancy.clique.key.clone()));
+        Self { tenancy, rank, _one_thread: PhantomData }
+    }
+
+    /// The communicator of the rank that took the clique.
+    pub fn communicator(&self) -> &Communicator {
+        &self.members[&self.rank]
+    }
+}
+
+impl Deref for CliqueGuard {
+    type Target = Clique;
+
+    fn deref(&self) -> &Clique {
+        &self.tenancy.clique
+    }
+}
+
+impl Drop for CliqueGuard {
+    fn drop(&mut self) {
+        let _ = HELD.try_with(|held| held.borrow_mut().retain(|key| *key != self.key));
+    }
+}
+
+impl fmt::Debug for CliqueGuard {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CliqueGuard").field("key", &self.key).field("rank", &self.rank).finish()
+    }
+}

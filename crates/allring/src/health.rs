@@ -1,0 +1,149 @@
+//! What a rank can tell about its communicator.
+
+use std::fmt;
+use std::time::Duration;
+
+use allring_control::{Lane, lock};
+use allring_log::printable;
+use allring_plan::{Collective, ErrorKind, Fault};
+
+use crate::error::Origin;
+use crate::{CancelToken, Communicator, Error, Result, device};
+
+/// How many calls of each kind a [`Health`] lists.
+const CALLS_LISTED: u64 = 16;
+
+/// Whether a communicator can be used.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum State {
+    /// A [non-blocking](crate::Options::blocking) init is still going on. A call would wait for it.
+    InProgress,
+    /// Nothing is known to have failed.
+    Ready,
+    /// Init failed, or the communicator has been revoked.
+    Failed(Error),
+}
+
+/// A rank that the others habitually wait for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Straggler {
+    /// Its rank.
+    pub rank: usize,
+    /// The mean wait for it.
+    pub delay: Duration,
+}
+
+/// One rank's view of its communicator at one moment. It prints as a short report, whose wording may change.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Health {
+    /// Whether it can be used.
+    pub state: State,
+    /// The rank that has kept this one waiting in the last minute, directly or through others.
+    pub straggler: Option<Straggler>,
+    /// For each call that has not moved for a moment, whom it waits for and why.
+    pub stalls: Vec<String>,
+    /// The latest collectives on host memory, then CUDA calls, then sends and receives, each oldest first.
+    pub recent_calls: Vec<String>,
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::InProgress => f.write_str("in progress"),
+            Self::Ready => f.write_str("ready"),
+            Self::Failed(error) => write!(f, "failed: {}", printable(error.reason())),
+        }
+    }
+}
+
+impl fmt::Display for Health {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.state)?;
+        if let Some(Straggler { rank, delay }) = self.straggler {
+            write!(f, "; rank {rank} is habitually late, by {delay:.0?}")?;
+        }
+        self.stalls.iter().try_for_each(|stall| write!(f, "; {}", printable(stall)))
+    }
+}
+
+impl Communicator {
+    /// Whether the communicator can be used. This never waits, and takes no lock unless it has failed.
+    #[track_caller]
+    pub fn state(&self) -> State {
+        let origin = Origin::caller("the communicator");
+        match self.core_if_made(origin).map(|core| core.map(|core| core.member.check())) {
+            Ok(None) => State::InProgress,
+            Ok(Some(Ok(()))) => State::Ready,
+            Ok(Some(Err(cause))) => State::Failed(origin.quiet(self.rank(), cause)),
+            Err(error) => State::Failed(error),
+        }
+    }
+
+    /// Fails if the [`state`](Self::state) is `Failed`.
+    #[track_caller]
+    pub fn check(&self) -> Result<()> {
+        if let State::Failed(error) = self.state() { Err(error) } else { Ok(()) }
+    }
+
+    /// Waits until the state is not `InProgress`, and fails if it is `Failed`. Cancelling `token` ends only
+    /// this wait, and init goes on.
+    #[track_caller]
+    pub fn poll_until_done(&self, token: &CancelToken) -> Result<()> {
+        self.core(Some(token), Origin::caller("init"))?;
+        self.check()
+    }
+
+    /// Reports on the communicator. Any thread may ask, even while a call is stuck.
+    #[track_caller]
+    pub fn health(&self) -> Health {
+        let mut health = Health {
+            state: self.state(),
+            straggler: None,
+            stalls: Vec::new(),
+            recent_calls: Vec::new(),
+        };
+        if let Ok(Some(core)) = self.core_if_made(Origin::caller("the communicator")) {
+            let group = &core.member.group;
+            let calls = Lane::RECORDED
+                .into_iter()
+                .flat_map(|lane| group.recorder(lane).recent(CALLS_LISTED));
+            health.recent_calls = calls.map(|call| call.to_string()).collect();
+            health.straggler =
+                group.straggler().map(|late| Straggler { rank: late.rank, delay: late.delay });
+            health.stalls = group.describe_stalls();
+        }
+        health
+    }
+
+    /// Waits for this rank's calls, then checks with all ranks that they made the same collectives, and that
+    /// every send on host memory was received. Every rank must call this. It finds the mistakes that made
+    /// nobody wait, and the communicator still works if there are none.
+    #[track_caller]
+    pub fn finalize(&self) -> Result<()> {
+        let origin = Origin::caller("finalize");
+        let (core, failed) = (self.core(None, origin)?, |cause| origin.revoked(self.rank(), cause));
+        core.drain();
+        device::synchronize(core).map_err(failed)?;
+        let group = &core.member.group;
+        let own = [group.recorder(Lane::Collective).hash() as i64, lock(&core.mail).balance()];
+        let all = self.swap(Collective::Finalize, own)?;
+        let (text, blamed) = match (
+            all.iter().position(|rank| rank[0] != all[0][0]),
+            all.iter().map(|rank| rank[1]).sum::<i64>(),
+        ) {
+            (None, 0) => return Ok(()),
+            (Some(odd), _) => (
+                format!("mismatched calls: ranks 0 and {odd} made different collectives"),
+                vec![0, odd],
+            ),
+            (None, unreceived) => (
+                format!("{unreceived} message(s) were sent and never received"),
+                (0..self.size()).filter(|&rank| all[rank][1] > 0).collect(),
+            ),
+        };
+        Err(failed(group.revoke(Fault::new(ErrorKind::Mismatch, text).blaming(blamed))))
+    }
+}

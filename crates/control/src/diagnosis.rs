@@ -1,0 +1,165 @@
+//! Why a rank waits. A rank that has waited a while asks the peer that it waits for. A peer that waits
+//! too puts its own wait in front of what it has been told, so the trail grows by a hop with each round
+//! of questions, until it ends at a rank that is not waiting or comes back to itself.
+
+use allring_plan::{Rank, name_ranks};
+use serde::{Deserialize, Serialize};
+
+/// A longer trail loses hops from its middle. Its last still travels round a cycle, and closes it.
+const MOST_HOPS: usize = 32;
+
+/// One rank's wait, in the numbering of the communicator that it waits on.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hop {
+    /// Tells this wait from every other in the job.
+    pub wait: u64,
+    pub communicator: u32,
+    pub rank: Rank,
+    /// `None` for any rank.
+    pub awaited: Option<Rank>,
+    pub call: String,
+    /// Whether a stream waits, which leaves the rank's threads free to make other calls.
+    pub on_stream: bool,
+}
+
+/// What is known of the rank that the last hop waits for.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum End {
+    #[default]
+    Unanswered,
+    /// It waits for nobody. The text follows its name.
+    Elsewhere(String),
+    Cycle,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Trail {
+    pub hops: Vec<Hop>,
+    pub end: End,
+}
+
+impl Trail {
+    /// The trail of a rank that waits in `hop` for a peer whose trail this is.
+    #[must_use]
+    pub fn behind(mut self, hop: Hop) -> Self {
+        if hop.awaited == Some(hop.rank) {
+            self = Self { hops: Vec::new(), end: End::Cycle };
+        } else if let Some(again) = self.hops.iter().position(|other| other.wait == hop.wait) {
+            self.hops.truncate(again);
+            self.end = End::Cycle;
+        }
+        self.hops.insert(0, hop);
+        if self.hops.len() > MOST_HOPS {
+            self.hops.drain(MOST_HOPS - 1..self.hops.len() - 1);
+        }
+        self
+    }
+
+    /// The ranks at fault, in the numbering of the first hop: those on a cycle, or else the last on the
+    /// trail.
+    pub fn culprits(&self) -> Vec<Rank> {
+        let ours = |hop: &&Hop| hop.communicator == self.hops[0].communicator;
+        let mut culprits: Vec<_> = match self.end {
+            End::Cycle => {
+                let ends = |hop: &Hop| [hop.rank].into_iter().chain(hop.awaited);
+                self.hops.iter().filter(ours).flat_map(ends).collect()
+            }
+            _ => self
+                .hops
+                .iter()
+                .rev()
+                .filter(ours)
+                .find_map(|hop| hop.awaited)
+                .into_iter()
+                .collect(),
+        };
+        culprits.sort_unstable();
+        culprits.dedup();
+        culprits
+    }
+
+    fn story(&self) -> String {
+        let mut parts = Vec::new();
+        for (index, Hop { communicator, rank, awaited, call, .. }) in self.hops.iter().enumerate() {
+            let place = match *communicator == self.hops[0].communicator {
+                true => String::new(),
+                false => format!("on communicator {communicator:08x}, "),
+            };
+            let whom = awaited.map_or("any rank".into(), |peer| format!("rank {peer}"));
+            parts.extend((index == MOST_HOPS - 1).then(|| "…".into()));
+            parts.push(format!("{place}rank {rank} waits for {whom} in {call}"));
+        }
+        match (&self.end, self.hops.last().and_then(|hop| hop.awaited)) {
+            (End::Elsewhere(text), Some(rank)) => parts.push(format!("rank {rank} {text}")),
+            (End::Unanswered, Some(rank)) => parts.push(format!("rank {rank} has not said why")),
+            _ => {}
+        }
+        parts.join("; ")
+    }
+}
+
+/// What the trails of one wait add up to.
+#[derive(Debug)]
+pub struct Diagnosis {
+    pub culprits: Vec<Rank>,
+    /// Whether threads block each other in a cycle.
+    pub deadlocked: bool,
+    /// Follows the word "waiting".
+    pub text: String,
+}
+
+impl Diagnosis {
+    /// `trails` has one for each awaited peer.
+    pub fn of(trails: &[Trail]) -> Self {
+        const TOLD: usize = 4;
+        if let Some(cycle) = trails.iter().find(|trail| trail.end == End::Cycle) {
+            let deadlocked = cycle.hops.iter().all(|hop| !hop.on_stream);
+            let text = format!("in a cycle: {}", cycle.story());
+            return Self { culprits: cycle.culprits(), deadlocked, text };
+        }
+        let mut culprits: Vec<_> = trails.iter().flat_map(Trail::culprits).collect();
+        culprits.sort_unstable();
+        culprits.dedup();
+        let stories: Vec<_> = trails.iter().take(TOLD).map(Trail::story).collect();
+        let text = match culprits.is_empty() {
+            true => "for any rank".into(),
+            false => format!("for {}: {}", name_ranks(&culprits), stories.join("; ")),
+        };
+        Self { culprits, deadlocked: false, text }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each rank waits for the next. The last is absent, or waits for the first.
+    fn settle(size: usize, closed: bool) -> Vec<Diagnosis> {
+        let mut trails = vec![Trail::default(); size];
+        trails[size - 1].end = End::Elsewhere("is asleep".into());
+        for rank in (0..3 * size).flat_map(|_| 0..size - usize::from(!closed)) {
+            let (next, call) = ((rank + 1) % size, "#1 send".into());
+            let hop = Hop {
+                wait: rank as u64,
+                communicator: 0,
+                rank,
+                awaited: Some(next),
+                call,
+                on_stream: false,
+            };
+            trails[rank] = trails[next].clone().behind(hop);
+        }
+        trails.chunks(1).take(size - 1).map(Diagnosis::of).collect()
+    }
+
+    #[test]
+    fn trails_of_any_length_find_the_absent_rank_or_the_cycle() {
+        for size in [2, 3, MOST_HOPS, MOST_HOPS + 1, 100] {
+            for found in settle(size, false) {
+                assert!(found.text.ends_with(&format!("rank {} is asleep", size - 1)), "{found:?}");
+                assert_eq!((found.culprits, found.deadlocked), (vec![size - 1], false));
+            }
+            assert!(settle(size, true).iter().all(|found| found.deadlocked), "{size}");
+        }
+    }
+}

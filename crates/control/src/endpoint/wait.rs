@@ -1,0 +1,180 @@
+//! A call that is waiting for peers: when it asks why, when it warns, and when it gives up.
+
+use std::fmt::Display;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use allring_log::log;
+use allring_plan::{ErrorKind, Fault, Rank};
+
+use super::Group;
+use crate::diagnosis::{Diagnosis, Hop, Trail};
+use crate::lock;
+use crate::wire::Lane;
+
+/// A wait becomes a *stall*, which the service thread asks about, when nothing has moved for this long.
+const STALL_AFTER: Duration = Duration::from_millis(200);
+const WARN_OF_CYCLE_AFTER: Duration = Duration::from_secs(1);
+const WARN_AFTER: Duration = Duration::from_secs(10);
+
+/// The whole process's, since a cycle can pass through communicators that share nothing else.
+static STALLS: Mutex<Vec<Weak<Stall>>> = Mutex::new(Vec::new());
+
+/// Oldest first.
+pub(super) fn stalls() -> Vec<Arc<Stall>> {
+    let mut all = lock(&STALLS);
+    all.retain(|stall| stall.strong_count() > 0);
+    all.iter().filter_map(Weak::upgrade).collect()
+}
+
+pub(super) struct Stall {
+    id: u64,
+    pub group: Group,
+    pub lane: Lane,
+    pub since: Instant,
+    call: String,
+    pub now: Mutex<Obstacle>,
+}
+
+#[derive(Clone)]
+pub(super) struct Obstacle {
+    pub awaited: Vec<Rank>,
+    pub blocking: bool,
+}
+
+impl Stall {
+    /// One for each awaited peer, and never none.
+    pub(super) fn trails(&self) -> Vec<Trail> {
+        let awaited = lock(&self.now).awaited.clone();
+        let hop = |awaited| Hop {
+            wait: self.id,
+            communicator: self.group.label(),
+            rank: self.group.rank(),
+            awaited,
+            call: self.call.clone(),
+            on_stream: self.lane.is_cuda(),
+        };
+        let dossier = lock(&self.group.health.dossier);
+        let trail = |&peer: &Rank| {
+            let told = dossier.trails.get(&(peer, self.lane)).filter(|told| told.0 >= self.since);
+            told.map_or_else(Trail::default, |told| told.1.clone()).behind(hop(Some(peer)))
+        };
+        match awaited.is_empty() {
+            true => vec![Trail::default().behind(hop(None))],
+            false => awaited.iter().map(trail).collect(),
+        }
+    }
+
+    pub(super) fn describe(&self) -> String {
+        let text = Diagnosis::of(&self.trails()).text;
+        format!("{} has been waiting for {:.1?}, {text}", self.call, self.since.elapsed())
+    }
+}
+
+/// What a call is waiting for at this moment.
+#[derive(Clone, Copy)]
+pub struct Waiting<'a> {
+    pub lane: Lane,
+    pub call: &'a dyn Display,
+    /// None means any rank.
+    pub awaited: &'a [Rank],
+    /// Whether a thread or a stream can do nothing else meanwhile.
+    pub blocking: bool,
+    pub timeout: Duration,
+}
+
+/// Its clocks start when it is first checked, so that a quick call never reads one.
+#[derive(Default)]
+pub struct Wait {
+    since: Option<Instant>,
+    lull: Option<Box<Lull>>,
+}
+
+/// A time in which nothing has moved.
+struct Lull {
+    group: Group,
+    since: Instant,
+    /// The peer to put it down to.
+    late: Option<Rank>,
+    stall: Option<Arc<Stall>>,
+    next_diagnosis: Duration,
+}
+
+impl Drop for Lull {
+    fn drop(&mut self) {
+        if let Some(peer) = self.late {
+            let now = Instant::now();
+            lock(&self.group.health.dossier).lateness.note_wait(now, peer, now - self.since);
+        }
+    }
+}
+
+impl Wait {
+    #[inline]
+    pub fn moved(&mut self) {
+        self.lull = None;
+    }
+
+    /// Call this every few milliseconds while nothing moves. It fails at the deadline.
+    pub fn check(&mut self, group: &Group, waiting: Waiting<'_>) -> Result<(), Fault> {
+        let now = Instant::now();
+        if now - *self.since.get_or_insert(now) >= waiting.timeout {
+            return Err(self.timed_out(group, waiting));
+        }
+        let lull = self.lull(group, now);
+        lull.late = waiting.awaited.first().copied().filter(|_| waiting.lane.can_be_late());
+        let quiet = now - lull.since;
+        if quiet < STALL_AFTER {
+            return Ok(());
+        }
+        let stall = lull.stall(waiting);
+        if quiet >= lull.next_diagnosis {
+            lull.next_diagnosis = quiet + STALL_AFTER;
+            if quiet >= WARN_AFTER || waiting.blocking && Diagnosis::of(&stall.trails()).deadlocked
+            {
+                log!(Warn, Coll, group.rank(), "{}", stall.describe());
+                lull.next_diagnosis = Duration::MAX;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn timed_out(&mut self, group: &Group, waiting: Waiting<'_>) -> Fault {
+        let Waiting { call, timeout, .. } = waiting;
+        let trails = self.lull(group, Instant::now()).stall(waiting).trails();
+        let Diagnosis { culprits, text, .. } = Diagnosis::of(&trails);
+        let text = format!("{call} timed out after {timeout:?}, waiting {text}");
+        Fault::new(ErrorKind::Timeout, text).blaming(culprits)
+    }
+
+    fn lull(&mut self, group: &Group, since: Instant) -> &mut Lull {
+        self.lull.get_or_insert_with(|| {
+            let (group, next_diagnosis) = (group.clone(), WARN_OF_CYCLE_AFTER);
+            Box::new(Lull { group, since, late: None, stall: None, next_diagnosis })
+        })
+    }
+}
+
+impl Lull {
+    fn stall(&mut self, waiting: Waiting<'_>) -> Arc<Stall> {
+        static MADE: AtomicU64 = AtomicU64::new(0);
+        let obstacle = Obstacle { awaited: waiting.awaited.to_vec(), blocking: waiting.blocking };
+        let Self { group, since, .. } = self;
+        let stall = self.stall.get_or_insert_with(|| {
+            let stall = Arc::new(Stall {
+                id: group.card(group.rank()).process.wrapping_add(MADE.fetch_add(1, Relaxed)),
+                group: group.clone(),
+                lane: waiting.lane,
+                since: *since,
+                call: waiting.call.to_string(),
+                now: Mutex::new(obstacle.clone()),
+            });
+            lock(&STALLS).push(Arc::downgrade(&stall));
+            stall
+        });
+        *lock(&stall.now) = obstacle;
+        Arc::clone(stall)
+    }
+}
