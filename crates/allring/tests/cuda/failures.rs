@@ -1,0 +1,317 @@
+//! Faults and mistakes become errors, and release the streams.
+
+use std::time::Instant;
+
+use super::*;
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_mismatch_fails_every_rank_and_poisons_the_outputs() {
+    each_gpu_rank(|comm, device| {
+        let counts: [usize; 2] = [setting("COUNT"), setting("OTHER")];
+        let mut trial = sum(&comm, device, counts[usize::from(comm.rank() == 1)], 1);
+        let (stream, mut enqueue) =
+            (device.stream().unwrap(), || comm.run(trial.call()).map(drop).map_err(Failure::from));
+        let graph = setting::<bool>("GRAPH").then(|| stream.capture(&mut enqueue).unwrap());
+        comm.barrier().unwrap();
+        match &graph {
+            // SAFETY: the trial and the communicator outlive the wait below.
+            Some(graph) => unsafe { stream.replay(graph) }.unwrap(),
+            // A rank may hear of the mismatch while it is still enqueuing.
+            None => drop(enqueue()),
+        }
+        let error = comm.synchronize().unwrap_err();
+        assert_blames(&error, ErrorKind::Mismatch, &[0, 1]);
+        assert_says(error, &[&format!("({} x f32", counts[0]), &format!("({} x f32", counts[1])]);
+        assert!(trial.is_poisoned().unwrap());
+    });
+    for ranks in [Threads(2), Processes(2), Hosts(2, 1)] {
+        for (count, other, graph) in [
+            (409_600, 409_598, false),
+            (2, 4_000_000, false),
+            (0, 1000, false),
+            (2, 4_000_000, true),
+        ] {
+            let outputs =
+                job(ranks).set("COUNT", count).set("OTHER", other).set("GRAPH", graph).run();
+            assert_says(&outputs[0], &["WARN", "filled its output with 0xFF: mismatched calls"]);
+        }
+    }
+}
+
+/// Rank 1 never replays the graph that the others wait in. Afterwards the context must still work.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_waiting_call_is_released_by_abort_by_its_deadline_and_by_a_peer_that_leaves() {
+    each_gpu_rank(|comm, device| {
+        let (stream, ending) = (device.stream().unwrap(), setting::<String>("ENDING"));
+        let mut trial = sum(&comm, device, setting("COUNT"), 1);
+        let graph =
+            stream.capture(|| comm.run(trial.call()).map(drop).map_err(Failure::from)).unwrap();
+        comm.barrier().unwrap();
+        if comm.rank() == 1 {
+            await_note("waiting");
+            if ending == "leave" {
+                drop(comm);
+            }
+            return await_note("released");
+        }
+        // SAFETY: the trial and the communicator outlive the wait below.
+        unsafe { stream.replay(&graph) }.unwrap();
+        std::thread::sleep(Duration::from_millis(50));
+        assert!(!stream.is_idle());
+        post("waiting");
+        if ending == "abort" {
+            comm.abort();
+        }
+        let error = comm.synchronize().unwrap_err();
+        match &*ending {
+            "abort" => assert_blames(&error, ErrorKind::Cancelled, &[0]),
+            "deadline" => {
+                assert_blames(&error, ErrorKind::Timeout, &[1]);
+                assert_says(&error, &["all-reduce(150000 x f32", "rank 1 (pid", "last called"]);
+            }
+            _ => assert_blames(&error, ErrorKind::PeerLost, &[1]),
+        }
+        assert!(trial.is_poisoned().unwrap());
+        assert_eq!(comm.run(trial.call()).unwrap_err().reason(), error.reason());
+        post("released");
+        let alone = Communicator::local_with(&[gpu_options(0)]).unwrap().remove(0);
+        sum(&alone, device, 1000, 1).run(&alone).unwrap();
+    });
+    for ranks in [Threads(2), Processes(2), Hosts(2, 1)] {
+        for (ending, count) in [
+            ("abort", COUNTS[0]),
+            ("abort", COUNTS[2]),
+            ("deadline", COUNTS[1]),
+            ("leave", COUNTS[1]),
+        ] {
+            let deadline = if ending == "deadline" { 3 } else { 30 };
+            job(ranks).set("ENDING", ending).set("COUNT", count).set("DEADLINE", deadline).run();
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn signalled_a_killed_rank_is_named_and_releases_the_streams() {
+    each_gpu_rank(|comm, device| {
+        let mut trial = sum(&comm, device, 1_000_000, 1);
+        trial.run(&comm).unwrap();
+        post(&format!("running-{}", comm.rank()));
+        let calls =
+            std::iter::repeat_with(|| comm.run(trial.call()).and_then(|_| comm.synchronize()));
+        let (before, error) =
+            calls.enumerate().find_map(|(made, call)| Some((made, call.err()?))).unwrap();
+        post(&format!("failed-{}", comm.rank()));
+        assert_blames(&error, ErrorKind::PeerLost, &[0]);
+        device.stream().unwrap().synchronize().unwrap();
+        let shrunk = comm.shrink().unwrap();
+        assert_eq!(shrunk.survivors, [1, 2]);
+        assert!(
+            (before..before + 3).contains(&(shrunk.completed_cuda as usize)),
+            "{shrunk:?} after {before}"
+        );
+        sum(&shrunk.communicator, device, 1_000_000, 2).run(&shrunk.communicator).unwrap();
+    });
+    for ranks in [Processes(3), Hosts(3, 1)] {
+        let mut job = job(ranks).start();
+        (0..3).for_each(|rank| job.await_note(&format!("running-{rank}")));
+        job.signal(0, Signal::KILL);
+        let killed = Instant::now();
+        (1..3).for_each(|rank| job.await_note(&format!("failed-{rank}")));
+        println!("{ranks:?}: a kill was named after {:.1?}", killed.elapsed());
+        job.succeed(1..3);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn host_memory_passed_as_cuda_memory_is_refused() {
+    each_gpu_rank(|comm, device| {
+        let start = vec![0f32; 4].leak().as_mut_ptr().cast();
+        // SAFETY: the call is refused.
+        let error = comm
+            .all_reduce(unsafe { device.buffers(DataType::F32, (start, 4), (start, 4)) }, Op::Sum)
+            .unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidArgument);
+        assert_says(error, &["is not CUDA memory"]);
+        sum(&comm, device, 4, 1).run(&comm).unwrap();
+    });
+    job(Threads(1)).run();
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_mismatched_receive_and_one_whose_sender_has_left_are_errors() {
+    each_gpu_rank(|comm, device| {
+        let (stream, leaves) = (device.stream().unwrap(), setting::<bool>("LEAVES"));
+        let buffer = stream.allocate(2000).unwrap();
+        let transfer = |len| {
+            // SAFETY: the buffer outlives the wait.
+            let buffers = unsafe {
+                device.buffers(DataType::U8, (buffer.start(), len), (buffer.start(), len))
+            };
+            comm.run(if comm.rank() == 0 {
+                Call::send(buffers, 1, 0)
+            } else {
+                Call::receive(buffers, 0, 0)
+            })
+            .and_then(|_| comm.synchronize())
+        };
+        transfer(1000).unwrap();
+        match (comm.rank(), leaves) {
+            (0, true) => return,
+            (0, false) => drop(transfer(1000).and_then(|()| comm.barrier())),
+            (_, true) => assert_blames(&transfer(2000).unwrap_err(), ErrorKind::PeerLost, &[0]),
+            (_, false) => assert_says(
+                transfer(2000).unwrap_err(),
+                &["#2 send(1000 x u8", "#2 receive(2000 x u8"],
+            ),
+        }
+        assert!(comm.rank() == 0 || stream.read(&buffer, 2000).unwrap() == [0xff; 2000]);
+    });
+    for ranks in [Processes(2), Hosts(2, 1)] {
+        for leaves in [false, true] {
+            job(ranks).set("LEAVES", leaves).run();
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn calls_that_differ_in_type_operator_or_root_are_mismatched() {
+    each_gpu_rank(|world, device| {
+        let (stream, odd) = (device.stream().unwrap(), world.rank() == 1);
+        let buffer = stream.allocate(4000).unwrap();
+        // SAFETY: the buffer outlives the waits below.
+        let typed = |data_type| unsafe {
+            device.buffers(data_type, (buffer.start(), 1000), (buffer.start(), 1000))
+        };
+        let floats = || typed(DataType::F32);
+        for (call, both) in [
+            (
+                Call::all_reduce(typed(if odd { DataType::I32 } else { DataType::F32 }), Op::Sum),
+                ["f32", "i32"],
+            ),
+            (Call::all_reduce(floats(), if odd { Op::Max } else { Op::Sum }), ["sum", "max"]),
+            (Call::broadcast(floats(), 1 - world.rank()), ["root 0", "root 1"]),
+        ] {
+            let comm = world.split(Some(0), 0).unwrap().unwrap();
+            sum(&comm, device, 1, 1).run(&comm).unwrap();
+            world.barrier().unwrap();
+            let start = Instant::now();
+            let error = comm.run(call).and_then(|_| comm.synchronize()).unwrap_err();
+            println!("a mismatch was named after {:.1?}", start.elapsed());
+            assert_blames(&error, ErrorKind::Mismatch, &[0, 1]);
+            assert_says(error, &both);
+        }
+    });
+    [Threads(2), Processes(2), Hosts(2, 1)].into_iter().for_each(run_and_show_times);
+}
+
+fn run_and_show_times(ranks: Ranks) {
+    show_times(ranks, &job(ranks).run()[0]);
+}
+
+fn show_times(ranks: Ranks, output: &str) {
+    output
+        .lines()
+        .filter(|line| line.contains(" after ") && !line.contains("WARN"))
+        .for_each(|line| println!("{ranks:?}: {line}"));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_rank_that_never_calls_is_named_in_a_warning_and_at_the_deadline() {
+    each_gpu_rank(|comm, device| {
+        sum(&comm, device, 7, 1).run(&comm).unwrap();
+        if comm.rank() == 2 {
+            return (0..2).for_each(|rank| await_note(&format!("failed-{rank}")));
+        }
+        let mut trial = sum(&comm, device, 1000, 2);
+        let error = comm.run(trial.call()).and_then(|_| comm.synchronize()).unwrap_err();
+        assert_blames(&error, ErrorKind::Timeout, &[2]);
+        assert_says(error, &["rank 2 (pid", "last called all-reduce(7 x f32"]);
+        post(&format!("failed-{}", comm.rank()));
+    });
+    let outputs = job(Processes(3)).set("DEADLINE", 12).run();
+    assert_says(
+        &outputs[0],
+        &["WARN", "all-reduce(1000 x f32, sum) has been waiting for 10", "for rank 2"],
+    );
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn signalled_abort_releases_the_stream_with_no_help_from_a_stopped_peer() {
+    each_gpu_rank(|comm, device| {
+        let mut trial = sum(&comm, device, 1_000_000, 1);
+        trial.run(&comm).unwrap();
+        comm.barrier().unwrap();
+        if comm.rank() == 1 {
+            signal_self(Signal::STOP);
+        }
+        comm.run(trial.call()).unwrap();
+        std::thread::scope(|threads| {
+            let aborting = threads.spawn(|| {
+                std::thread::sleep(Duration::from_millis(200));
+                (Instant::now(), comm.abort()).0
+            });
+            assert_blames(&comm.synchronize().unwrap_err(), ErrorKind::Cancelled, &[0]);
+            device.stream().unwrap().synchronize().unwrap();
+            println!("the stream was free after {:.1?}", aborting.join().unwrap().elapsed());
+        });
+    });
+    for ranks in [Processes(2), Hosts(2, 1)] {
+        show_times(ranks, &job(ranks).set("ALLRING_PEER_TIMEOUT", "1h").start().succeed([0])[0]);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_token_cancels_a_call_that_is_on_its_stream() {
+    each_gpu_rank(|comm, device| {
+        let (mut trial, token) = (sum(&comm, device, 1000, 1), CancelToken::new());
+        (0..3).for_each(|_| _ = trial.run(&comm).unwrap());
+        comm.barrier().unwrap();
+        if comm.rank() == 0 {
+            await_note("idle");
+            comm.run(trial.call().cancel_token(&token)).unwrap();
+            token.cancel();
+            assert_blames(&comm.synchronize().unwrap_err(), ErrorKind::Cancelled, &[0]);
+            assert!(trial.is_poisoned().unwrap());
+        } else {
+            post("idle");
+            eventually("the revocation", || comm.check().err());
+        }
+        let shrunk = comm.shrink().unwrap();
+        assert_eq!((shrunk.completed, shrunk.completed_cuda), (1, 3));
+    });
+    [Processes(2), Hosts(2, 1)].into_iter().for_each(|ranks| drop(job(ranks).run()));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_failed_call_can_hold_its_stream_until_it_is_revoked() {
+    in_each_rank(|rank, _| {
+        let comm =
+            Communicator::from_env_with(&gpu_options(rank).hold_failed_streams(true)).unwrap();
+        let device = Device::cuda(gpu_of(rank)).unwrap();
+        sum(&comm, &device, 1, 1).run(&comm).unwrap();
+        let mut trial = sum(&comm, &device, 1000, 1);
+        comm.barrier().unwrap();
+        if rank == 1 {
+            await_note("enqueued");
+            return comm.abort();
+        }
+        comm.run(trial.call()).unwrap();
+        post("enqueued");
+        assert_eq!(comm.synchronize().unwrap_err().peers(), [1]);
+        std::thread::sleep(Duration::from_millis(200));
+        assert!(!device.stream().unwrap().is_idle());
+        comm.revoke();
+        assert!(trial.is_poisoned().unwrap());
+    });
+    [Processes(2), Hosts(2, 1)].into_iter().for_each(|ranks| drop(job(ranks).run()));
+}

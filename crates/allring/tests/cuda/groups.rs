@@ -1,0 +1,179 @@
+//! Groups, sends and receives.
+
+use super::*;
+
+/// A message from every rank to every rank, itself included, and a second to the next rank.
+struct Exchange {
+    /// Whether this rank sends, the peer, the buffer, and the message.
+    ends: Vec<(bool, usize, Buffer, Vec<u8>)>,
+}
+
+impl Exchange {
+    fn new(comm: &Communicator, device: &Device, seed: u64, most: usize) -> Self {
+        let (rank, size, stream) = (comm.rank(), comm.size(), device.stream().unwrap());
+        let all = (0..size * size)
+            .map(|pair| (pair / size, pair % size))
+            .chain((0..size).map(|from| (from, (from + 1) % size)));
+        let mut ends = Vec::new();
+        for (number, (from, to)) in all.enumerate() {
+            let mut rng = Rng::new(Rng::at(seed, number as u64));
+            let data: Vec<_> = (0..length(&mut rng, most)).map(|_| rng.bits() as u8).collect();
+            for (sends, peer) in [(true, to), (false, from)]
+                .into_iter()
+                .filter(|end| rank == if end.0 { from } else { to })
+            {
+                ends.push((sends, peer, stream.allocate(data.len()).unwrap(), data.clone()));
+            }
+        }
+        Self { ends }
+    }
+
+    fn reset(&self, device: &Device) {
+        for (sends, _, buffer, data) in &self.ends {
+            device
+                .stream()
+                .unwrap()
+                .write(buffer, &if *sends { data.clone() } else { vec![0; data.len()] })
+                .unwrap();
+        }
+    }
+
+    fn calls<'a>(
+        &'a self,
+        comm: &'a Communicator,
+        device: &'a Device,
+    ) -> impl Iterator<Item = (&'a Communicator, Call<'a>)> {
+        self.ends.iter().map(move |(sends, peer, buffer, data)| {
+            let span = (buffer.start(), data.len());
+            // SAFETY: the tests wait for the calls before they drop the exchange.
+            let buffers = unsafe { device.buffers(DataType::U8, span, span) };
+            (
+                comm,
+                if *sends {
+                    Call::send(buffers, *peer, 0)
+                } else {
+                    Call::receive(buffers, *peer, 0)
+                },
+            )
+        })
+    }
+
+    fn assert_arrived(&self, device: &Device) {
+        for (_, peer, buffer, data) in &self.ends {
+            assert!(
+                device.stream().unwrap().read(buffer, data.len()).unwrap() == *data,
+                "{} bytes with rank {peer}",
+                data.len()
+            );
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_call_runs_in_a_group_and_in_a_graph_among_eager_calls() {
+    each_gpu_rank(|comm, device| {
+        let (stream, mut rng) = (device.stream().unwrap(), Rng::new(4));
+        let exchange = Exchange::new(&comm, device, 1, 3_000_000);
+        let trial = |collective| {
+            Trial::new(
+                Case::random(collective, comm.size(), length(&mut rng, 100_000), &mut rng),
+                comm.rank(),
+                device,
+                0,
+            )
+        };
+        let mut trials = Case::COLLECTIVES.map(trial).map(Result::unwrap);
+        let enqueue = |trials: &mut [Trial]| {
+            let collectives = trials.iter_mut().map(|trial| (&comm, trial.call()));
+            allring::group(collectives.chain(exchange.calls(&comm, device)))
+                .map(drop)
+                .map_err(Failure::from)
+        };
+        comm.barrier().unwrap();
+        let graph = stream.capture(|| enqueue(&mut trials)).unwrap();
+        for replay in [true, false, true, true, false] {
+            trials.iter_mut().for_each(|trial| trial.reset().unwrap());
+            exchange.reset(device);
+            comm.barrier().unwrap();
+            if replay {
+                // SAFETY: the buffers and the communicator outlive the wait below.
+                unsafe { stream.replay(&graph) }.unwrap()
+            } else {
+                enqueue(&mut trials).unwrap()
+            }
+            comm.synchronize().unwrap();
+            assert!(trials.iter_mut().all(|trial| trial.wrong().unwrap() == 0));
+            exchange.assert_arrived(device);
+        }
+        comm.barrier().unwrap();
+    });
+    EVERYWHERE.into_iter().for_each(run_and_check_path);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn one_thread_drives_all_its_ranks_on_one_stream() {
+    in_each_rank(|_, _| {
+        let ranks = Communicator::local_with(&vec![gpu_options(0); 3]).unwrap();
+        let device = Device::cuda(gpu_of(0)).unwrap();
+        for count in COUNTS {
+            let mut trials: Vec<_> =
+                ranks.iter().map(|comm| sum(comm, &device, count, 1)).collect();
+            let exchanges: Vec<_> = ranks
+                .iter()
+                .map(|comm| Exchange::new(comm, &device, count as u64, count))
+                .collect();
+            exchanges.iter().for_each(|exchange| exchange.reset(&device));
+            allring::group(ranks.iter().zip(&mut trials).map(|(comm, trial)| (comm, trial.call())))
+                .unwrap();
+            allring::group(
+                ranks
+                    .iter()
+                    .zip(&exchanges)
+                    .flat_map(|(comm, exchange)| exchange.calls(comm, &device)),
+            )
+            .unwrap();
+            assert!(trials.iter_mut().all(|trial| trial.wrong().unwrap() == 0));
+            exchanges.iter().for_each(|exchange| exchange.assert_arrived(&device));
+        }
+    });
+    Job::new(1).run();
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_grouped_receive_does_not_hold_up_the_sends_that_it_answers() {
+    each_gpu_rank(|comm, device| {
+        let stream = device.stream().unwrap();
+        let buffers = [(); 3].map(|()| stream.allocate(4).unwrap());
+        buffers.iter().zip(1..).for_each(|(buffer, value)| {
+            stream.write(buffer, &[value + 10 * comm.rank() as u8; 4]).unwrap()
+        });
+        // SAFETY: the buffers outlive the reads below.
+        let whole = |index: usize| unsafe {
+            device.buffers(DataType::U8, (buffers[index].start(), 4), (buffers[index].start(), 4))
+        };
+        if comm.rank() == 0 {
+            let calls = [
+                Call::send(whole(0), 1, 0),
+                Call::send(whole(1), 1, 0),
+                Call::receive(whole(2), 1, 0),
+            ];
+            allring::group(calls.map(|call| (&comm, call))).unwrap();
+        } else {
+            for call in [
+                Call::receive(whole(0), 0, 0),
+                Call::receive(whole(1), 0, 0),
+                Call::send(whole(2), 0, 0),
+            ] {
+                comm.run(call).unwrap();
+            }
+        }
+        comm.synchronize().unwrap();
+        assert_eq!(buffers.each_ref().map(|buffer| stream.read(buffer, 4).unwrap()[3]), [1, 2, 13]);
+    });
+    for ranks in [Threads(2), Processes(2), Hosts(2, 1)] {
+        job(ranks).run();
+    }
+}

@@ -1,0 +1,88 @@
+//! Calls on CUDA memory. These need a GPU, so `cargo test` skips them; `tests/gpu.sh` runs them.
+//!
+//! Ranks are dealt out over all the GPUs that there are. The oracle is the one that the host path is
+//! held to, so a pass means the host's bits.
+
+mod failures;
+mod groups;
+mod ordering;
+mod results;
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::time::Duration;
+
+use allring::{Buffers, Call, CancelToken, Communicator, DataType, ErrorKind, Op, Options, Scalar};
+use allring_cuda::toolkit::Buffer;
+use allring_trial::{
+    Case, Collective, Data, Device, Failure, Keyword, Operator, Reduction, Rng, Trial,
+};
+use rustix::process::Signal;
+use support::*;
+
+#[derive(Clone, Copy, Debug)]
+enum Ranks {
+    Threads(usize),
+    Processes(usize),
+    /// Processes, and how many are on each host.
+    Hosts(usize, usize),
+}
+use Ranks::{Hosts, Processes, Threads};
+
+fn gpu_of(rank: usize) -> usize {
+    rank % allring_cuda::device_count().unwrap()
+}
+
+fn gpu_options(rank: usize) -> Options {
+    options()
+        .timeout(Duration::from_secs(std::env::var("DEADLINE").map_or(30, |s| s.parse().unwrap())))
+        .cuda_device(gpu_of(rank))
+}
+
+/// Starts the processes for `ranks`, in which [`each_gpu_rank`] runs.
+fn job(ranks: Ranks) -> Job {
+    match ranks {
+        Threads(threads) => Job::new(1).set("THREADS", threads),
+        Processes(size) => Job::new(size).set("THREADS", 0),
+        Hosts(size, each) => (0..size)
+            .fold(job(Processes(size)), |job, rank| job.set_on(rank, "NCCL_HOSTID", rank / each)),
+    }
+}
+
+fn each_gpu_rank(body: impl Fn(Communicator, &Device) + Sync) {
+    let with_device = |comm: Communicator| {
+        let device = Device::cuda(gpu_of(comm.rank())).unwrap();
+        body(comm, &device);
+    };
+    in_each_rank(|rank, _| match setting("THREADS") {
+        0 => with_device(Communicator::from_env_with(&gpu_options(rank)).unwrap()),
+        threads => {
+            drop(on_threads(&(0..threads).map(gpu_options).collect::<Vec<_>>(), with_device))
+        }
+    });
+}
+
+fn sum<'d>(comm: &Communicator, device: &'d Device, count: usize, seed: u64) -> Trial<'d> {
+    Trial::new(Case::new(Collective::AllReduce, comm.size(), count, seed), comm.rank(), device, 0)
+        .unwrap()
+}
+
+/// Small enough to travel with the hello, for one stage, and for many.
+const COUNTS: [usize; 3] = [100, 150_000, 3_000_001];
+
+const EVERYWHERE: [Ranks; 6] =
+    [Threads(2), Threads(5), Processes(2), Processes(3), Hosts(2, 1), Hosts(3, 2)];
+
+/// Checks in the log which path the calls took.
+fn run_and_check_path(ranks: Ranks) {
+    let output = job(ranks)
+        .set("NCCL_DEBUG", "INFO")
+        .set("NCCL_DEBUG_SUBSYS", "TUNING")
+        .run()
+        .swap_remove(0);
+    let relayed = matches!(ranks, Hosts(..));
+    assert_eq!(
+        [output.contains("relayed via pinned"), output.contains("via peer memory")],
+        [relayed, !relayed]
+    );
+}

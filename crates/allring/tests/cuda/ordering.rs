@@ -1,0 +1,123 @@
+//! Calls follow their streams and each other.
+
+use super::*;
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_call_returns_before_its_peers_have_made_theirs() {
+    each_gpu_rank(|comm, device| {
+        sum(&comm, device, 1, 1).run(&comm).unwrap();
+        let mut trial = sum(&comm, device, 1000, 2);
+        if comm.rank() == 1 {
+            await_note("enqueued");
+        }
+        comm.run(trial.call()).unwrap();
+        if comm.rank() == 0 {
+            assert!(!device.stream().unwrap().is_idle());
+            post("enqueued");
+        }
+        comm.synchronize().unwrap();
+        assert_eq!(trial.wrong().unwrap(), 0);
+    });
+    for ranks in [Processes(2), Hosts(2, 1)] {
+        job(ranks).run();
+    }
+}
+
+/// Each call reads what the one before it wrote, and nothing but the communicator orders the streams.
+#[test]
+#[ignore = "needs a GPU"]
+fn calls_run_in_issue_order_across_streams_and_graphs() {
+    each_gpu_rank(|comm, device| {
+        const COUNT: usize = 1 << 20;
+        let other = Device::cuda(gpu_of(comm.rank())).unwrap();
+        let streams = [device.stream().unwrap(), other.stream().unwrap()];
+        let buffer = streams[0].allocate(4 * COUNT).unwrap();
+        streams[0].write(&buffer, &1u32.to_ne_bytes().repeat(COUNT)).unwrap();
+        let triple = |stream: usize, count| {
+            // SAFETY: the buffer and the streams outlive the wait below.
+            let buffers = unsafe {
+                Buffers::cuda(
+                    DataType::U32,
+                    buffer.start(),
+                    count,
+                    buffer.start(),
+                    count,
+                    streams[stream].handle(),
+                )
+            };
+            let scalar = Scalar::new(if comm.rank() == 0 { 2u32 } else { 1 });
+            comm.all_reduce(buffers, Op::PreMulSum(scalar)).map_err(Failure::from)
+        };
+        let graph = streams[1].capture(|| triple(1, COUNT).and(triple(1, 1))).unwrap();
+        for _ in 0..50 {
+            triple(0, COUNT).and(triple(1, 1)).and(triple(0, COUNT)).unwrap();
+            // SAFETY: as above.
+            unsafe { streams[1].replay(&graph) }.unwrap();
+        }
+        comm.synchronize().unwrap();
+        let expected = [
+            3u32.wrapping_pow(250).to_ne_bytes().to_vec(),
+            3u32.wrapping_pow(150).to_ne_bytes().repeat(COUNT - 1),
+        ];
+        assert!(streams[0].read(&buffer, 4 * COUNT).unwrap() == expected.concat());
+    });
+    for ranks in [Threads(2), Processes(2)] {
+        job(ranks).run();
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn graphs_replay_among_eager_calls() {
+    each_gpu_rank(|comm, device| {
+        let stream = device.stream().unwrap();
+        let mut trials = COUNTS.map(|count| sum(&comm, device, count, count as u64));
+        // The communicator's first call is captured too.
+        let graph = stream
+            .capture(|| {
+                trials
+                    .iter_mut()
+                    .try_for_each(|trial| comm.run(trial.call()).map(drop).map_err(Failure::from))
+            })
+            .unwrap();
+        for round in 0..12 {
+            trials.iter_mut().for_each(|trial| trial.reset().unwrap());
+            comm.barrier().unwrap();
+            // SAFETY: the trials and the communicator outlive the wait below.
+            unsafe { stream.replay(&graph) }.unwrap();
+            comm.synchronize().unwrap();
+            assert!(trials.iter_mut().all(|trial| trial.wrong().unwrap() == 0), "replay {round}");
+            for eager in 0..round % 3 {
+                sum(&comm, device, COUNTS[(round + eager) % 3], round as u64).run(&comm).unwrap();
+            }
+        }
+    });
+    for ranks in [Threads(2), Threads(4), Processes(2), Processes(3)] {
+        job(ranks).run();
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn requests_and_splits_work_and_idle_communicators_take_no_device_memory() {
+    each_gpu_rank(|world, device| {
+        let parts: Vec<_> = (0..128)
+            .map(|key| world.split(Some(0), key * (1 - world.rank() as i64)).unwrap().unwrap())
+            .collect();
+        let (comm, mut trial) = (&parts[77], sum(&parts[77], device, COUNTS[2], 1));
+        allring::scope(|scope| {
+            let request = scope.start(comm, trial.call())?;
+            eventually("the stream to pass the call", || request.is_done().then_some(()));
+            Ok(())
+        })
+        .unwrap();
+        assert_eq!((comm.rank(), trial.wrong().unwrap()), (1 - world.rank(), 0));
+    });
+    let output = job(Processes(2))
+        .set("NCCL_DEBUG", "INFO")
+        .set("NCCL_DEBUG_SUBSYS", "ALLOC")
+        .run()
+        .swap_remove(0);
+    assert_eq!(output.matches("of staging").count(), 1);
+}

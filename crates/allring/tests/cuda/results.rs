@@ -1,0 +1,170 @@
+//! Results have the bits of the oracle, wherever the ranks are.
+
+use super::*;
+
+fn every_type_and_operator(comm: &Communicator, device: &Device, sizes: &[usize]) {
+    let (mut shared, mut own) = (Rng::new(comm.size() as u64), Rng::new(comm.rank() as u64));
+    for &data_type in DataType::ALL {
+        for &operator in Operator::ALL.iter().filter(|operator| operator.accepts(data_type)) {
+            for &most in sizes {
+                let count = most / data_type.size() / 2 + shared.below(most / data_type.size() / 2);
+                let case = Case::random(Collective::AllReduce, comm.size(), count, &mut shared);
+                let reduction =
+                    Reduction { data_type, operator, data: Data::Awkward, ..case.reduction };
+                let shift = if shared.below(3) == 0 { own.below(16) } else { 0 };
+                check(comm, device, Case { reduction, ..case }, shift);
+            }
+        }
+        let case = Case::random(
+            Collective::Broadcast,
+            comm.size(),
+            length(&mut shared, 1 << 20),
+            &mut shared,
+        );
+        check(comm, device, case, own.below(16));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn results_match_the_oracle_for_every_type_and_operator() {
+    each_gpu_rank(|comm, device| {
+        every_type_and_operator(&comm, device, &[20, 9000, 400_000]);
+        for data_type in [DataType::F32, DataType::Bf16, DataType::F16, DataType::I64] {
+            let case = Case::new(
+                Collective::AllReduce,
+                comm.size(),
+                40_000_007 / comm.size().pow(2).max(4),
+                1,
+            );
+            let reduction = Reduction { data_type, ..case.reduction };
+            check(&comm, device, Case { reduction, in_place: data_type.size() == 2, ..case }, 0);
+        }
+    });
+    for ranks in [1, 2, 3, 4, 8, 11].map(Threads).into_iter().chain([2, 3, 4].map(Processes)) {
+        job(ranks).run();
+    }
+}
+
+/// With launches serialised, as they are under compute-sanitizer, no kernel may wait for another.
+#[test]
+#[ignore = "needs a GPU"]
+fn ranks_work_when_launches_are_serialised() {
+    each_gpu_rank(|comm, device| {
+        every_type_and_operator(&comm, device, &[50, 400_000]);
+        sum(&comm, device, 6_000_001, 1).run(&comm).unwrap();
+        let mut rng = Rng::new(1);
+        for (collective, count) in Case::COLLECTIVES
+            .into_iter()
+            .flat_map(|collective| [(collective, 77), (collective, 70_001)])
+        {
+            check(
+                &comm,
+                device,
+                Case::random(collective, comm.size(), count, &mut rng),
+                comm.rank(),
+            );
+        }
+    });
+    for ranks in [Threads(3), Processes(2)] {
+        job(ranks).set("CUDA_LAUNCH_BLOCKING", 1).set("DEADLINE", 120).run();
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_hundred_thousand_calls_back_to_back_are_all_right() {
+    each_gpu_rank(|comm, device| {
+        let mut delays = Rng::new(comm.rank() as u64);
+        for batch in 0..200u64 {
+            let trial = |call: u64| {
+                Trial::new(
+                    back_to_back_case(batch * 500 + call, comm.size()),
+                    comm.rank(),
+                    device,
+                    0,
+                )
+            };
+            let mut trials: Vec<_> = (0..500).map(|call| trial(call).unwrap()).collect();
+            for trial in &mut trials {
+                dawdle(&mut delays);
+                comm.run(trial.call()).unwrap();
+            }
+            comm.synchronize().unwrap();
+            assert!(trials.iter_mut().all(|trial| trial.wrong().unwrap() == 0), "batch {batch}");
+        }
+    });
+    // Processes that take turns on one GPU would need minutes.
+    job(if std::env::var_os("CUDA_MPS_PIPE_DIRECTORY").is_some() {
+        Processes(3)
+    } else {
+        Threads(3)
+    })
+    .run();
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_scalar_on_the_device_is_read_when_the_call_runs() {
+    each_gpu_rank(|comm, device| {
+        let stream = device.stream().unwrap();
+        let [data, scalar] = [8, 8].map(|bytes| stream.allocate(bytes).unwrap());
+        // SAFETY: the memory outlives every wait below.
+        let call = || unsafe {
+            let buffers = device.buffers(DataType::F64, (data.start(), 1), (data.start(), 1));
+            Call::all_reduce(
+                buffers,
+                Op::PreMulSum(Scalar::on_device(DataType::F64, scalar.start())),
+            )
+        };
+        let graph = stream.capture(|| comm.run(call()).map(drop).map_err(Failure::from)).unwrap();
+        for factor in [0.5f64, 3.0] {
+            stream.write(&data, &10f64.to_ne_bytes()).unwrap();
+            stream.write(&scalar, &(factor + comm.rank() as f64).to_ne_bytes()).unwrap();
+            comm.barrier().unwrap();
+            // SAFETY: as above.
+            unsafe { stream.replay(&graph) }.unwrap();
+            comm.synchronize().unwrap();
+            assert_eq!(stream.read(&data, 8).unwrap(), (20.0 * factor + 10.0).to_ne_bytes());
+        }
+    });
+    for ranks in [Threads(2), Hosts(2, 1)] {
+        job(ranks).run();
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_collective_matches_the_oracle_wherever_the_ranks_are() {
+    each_gpu_rank(|comm, device| {
+        let (mut rng, mut own) = (Rng::new(comm.size() as u64), Rng::new(comm.rank() as u64));
+        for collective in Case::COLLECTIVES {
+            for most in [
+                1,
+                30,
+                30,
+                3000,
+                3000,
+                3000,
+                40_000,
+                40_000,
+                40_000,
+                150_000,
+                1_500_000 / comm.size(),
+            ] {
+                let case = Case::random(
+                    collective,
+                    comm.size(),
+                    most / 2 + rng.below(most.div_ceil(2)),
+                    &mut rng,
+                );
+                check(&comm, device, case, if rng.below(3) == 0 { own.below(16) } else { 0 });
+            }
+        }
+    });
+    EVERYWHERE.into_iter().for_each(run_and_check_path);
+    // Relayed calls run the host's algorithms.
+    for algorithm in ["halving", "two-level"] {
+        job(Hosts(3, 2)).set("ALLRING_ALGO", algorithm).run();
+    }
+}
