@@ -1,0 +1,222 @@
+//! Membership and agreement under seeded faults, in virtual time.
+//!
+//! `SIMULATION_SEEDS=17..18` with a test's name replays one seed. A wider range searches further.
+
+mod network;
+mod node;
+mod scenario;
+
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use allring_control::agreement::{Agreement, Candidacy, Roll, Vote};
+use allring_control::membership::Standing;
+use allring_plan::{Fault, order};
+
+use network::Network;
+use node::Node;
+use scenario::{Act, Cue, Scenario, TIMEOUT};
+
+const SMALL: &[usize] = &[2, 3, 3, 4, 4, 5, 5, 6, 7, 8, 9, 12, 17];
+const HEARTBEAT_PERIOD: usize = TIMEOUT / 6;
+
+fn seeds(runs: u64) -> Range<u64> {
+    let Ok(range) = std::env::var("SIMULATION_SEEDS") else { return 0..runs };
+    let (start, end) = range.split_once("..").expect("SIMULATION_SEEDS must be START..END");
+    start.parse().unwrap()..end.parse().unwrap()
+}
+
+/// Checks what must hold in every run, and then `check`.
+fn simulate(runs: u64, sizes: &[usize], plan: fn(&mut Scenario), check: fn(&Scenario, &[Node])) {
+    let mut rolls = 0;
+    for seed in seeds(runs) {
+        let mut scenario = Scenario::new(seed, sizes[seed as usize % sizes.len()]);
+        plan(&mut scenario);
+        let mut net = Network::new(scenario);
+        let run = catch_unwind(AssertUnwindSafe(|| {
+            let mut nodes: Vec<_> =
+                (0..net.scenario.size).map(|rank| Node::new(rank, &mut net)).collect();
+            settle(&mut nodes, &mut net, TIMEOUT + 2 * HEARTBEAT_PERIOD);
+            nodes.iter_mut().for_each(|node| node.notes_sent = 0);
+            settle(&mut nodes, &mut net, TIMEOUT + 3 * HEARTBEAT_PERIOD);
+            check_roll(&nodes);
+            check_progress(&nodes);
+            check(&net.scenario, &nodes);
+            rolls += u64::from(nodes.iter().any(|node| node.roll().is_some()));
+        }));
+        let Scenario { size, script, partition, .. } = &net.scenario;
+        assert!(run.is_ok(), "seed {seed}, {size} ranks: {:?}, {partition:?}", &script[*size..]);
+    }
+    assert!(seeds(runs) != (0..runs) || 3 * rolls > runs, "only {rolls} runs had a roll to check");
+}
+
+fn settle(nodes: &mut [Node], net: &mut Network, quiet: usize) {
+    while let Some((rank, event)) = net.next_event(quiet) {
+        nodes[rank].handle(event, net);
+    }
+}
+
+/// There is one roll, counting even the ranks that exited after they had it.
+fn check_roll(nodes: &[Node]) {
+    let Some(roll) = nodes.iter().find_map(Node::roll) else { return };
+    for node in nodes {
+        assert!(node.roll().is_none_or(|own| own == roll), "{:?} and {roll:?}", node.roll());
+    }
+    let members = || nodes.iter().filter(|node| !roll.excluded.contains(&node.rank));
+    assert!(members().all(|node| node.agreement.is_some()), "a rank on {roll:?} never stood");
+    let least = [0, 1].map(|kind| members().map(|node| node.completed[kind]).min().unwrap());
+    assert_eq!(roll.completed, least);
+    // A rank that gave up must hear that it is on the roll, unless the new group fails anyway.
+    for waiting in nodes.iter().filter(|node| node.roll().is_some() && !node.exited) {
+        let intact = members().all(|node| waiting.membership.departure(node.rank).is_none());
+        let all_know = members().all(|node| node.roll().is_some() || node.heard_commit);
+        assert!(!intact || all_know, "rank {} waits for one that never heard", waiting.rank);
+    }
+}
+
+fn check_progress(nodes: &[Node]) {
+    // A ping and a pong for each neighbour, and one more pong where delays bunch them.
+    let most_notes = 3 * 2 * order::levels(nodes.len()) as usize;
+    for node @ Node { rank, membership, .. } in nodes.iter().filter(|node| !node.exited) {
+        if let Some(agreement) = &node.agreement {
+            assert!(node.outcome().is_some(), "rank {rank} awaits {:?}", agreement.awaited());
+        }
+        // Nobody passes news to a rank that was given up.
+        if membership.departure(*rank).is_none() {
+            let missed = |dead: &&Node| dead.exited && membership.departure(dead.rank).is_none();
+            assert_eq!(nodes.iter().find(missed).map(|dead| dead.rank), None, "at rank {rank}");
+        }
+        assert!(node.notes_sent <= most_notes, "rank {rank} sent {} notes", node.notes_sent);
+    }
+}
+
+fn survivors_carry_on(scenario: &Scenario, nodes: &[Node]) {
+    let survivors = || nodes.iter().filter(|node| !node.exited && !node.withdrew);
+    // An exit that another host sees only as a refused connection still counts against the majority.
+    if scenario.one_host || survivors().count() > nodes.iter().filter(|node| node.exited).count() {
+        for node in survivors() {
+            assert!(node.roll().is_some(), "rank {} ended with {:?}", node.rank, node.outcome());
+        }
+    }
+}
+
+fn the_larger_side_carries_on(scenario: &Scenario, nodes: &[Node]) {
+    let side = &scenario.partition.side;
+    let side_wins = 2 * side.len() + usize::from(side.contains(&0)) > nodes.len();
+    for node in nodes {
+        let wins = side.contains(&node.rank) == side_wins;
+        assert_eq!(node.roll().is_some(), wins, "rank {}: {:?}", node.rank, node.outcome());
+    }
+}
+
+#[test]
+fn survivors_of_crashes_carry_on() {
+    simulate(3000, SMALL, |run| run.add(run.size, Act::Crash), survivors_carry_on);
+}
+
+#[test]
+fn ranks_that_quit_hold_nobody_up() {
+    let plan = |run: &mut Scenario| {
+        run.add(2, Act::Crash);
+        run.add_quitters();
+    };
+    simulate(3000, SMALL, plan, survivors_carry_on);
+}
+
+#[test]
+fn a_majority_carries_on_or_the_half_with_the_lowest_rank() {
+    let plan = |run: &mut Scenario| {
+        let any = 1 + run.rng.below(run.size - 1);
+        let count = run.rng.pick(&[any, run.size / 2]);
+        run.split(count);
+    };
+    simulate(1000, SMALL, plan, the_larger_side_carries_on);
+    simulate(2, &[100, 128], |run| run.split(run.size / 2), the_larger_side_carries_on);
+}
+
+#[test]
+fn the_rest_carry_on_without_a_frozen_rank() {
+    let plan = |run: &mut Scenario| run.add(1, Act::Freeze(3 * TIMEOUT));
+    simulate(500, &SMALL[1..], plan, |scenario, nodes| {
+        let frozen = scenario.script.get(scenario.size).map(|line| line.0);
+        assert!(nodes.iter().all(|node| node.roll().is_some() || Some(node.rank) == frozen));
+    });
+}
+
+#[test]
+fn exits_after_the_vote_never_make_the_rest_a_majority() {
+    let plan = |run: &mut Scenario| {
+        run.rng.pick(&[Scenario::add_partition, Scenario::add_freezes])(run);
+        let exit = run.rng.pick(&[Act::Crash, Act::Leave]);
+        let leavers = (0..run.size).filter(|_| run.rng.below(6) != 0);
+        run.script.extend(leavers.map(|rank| (rank, Cue::Outcome, exit)));
+    };
+    simulate(1000, SMALL, plan, |_, _| {});
+}
+
+#[test]
+fn frozen_ranks_never_make_a_second_roll() {
+    let plan = |run: &mut Scenario| {
+        run.add_freezes();
+        run.add(1, Act::Crash);
+        run.add_quitters();
+    };
+    simulate(2000, SMALL, plan, |_, _| {});
+}
+
+#[test]
+fn partitions_never_make_a_second_roll() {
+    simulate(2000, SMALL, Scenario::add_partition, |_, _| {});
+}
+
+#[test]
+fn all_faults_together_never_make_a_second_roll() {
+    let plan = |run: &mut Scenario| {
+        run.add_partition();
+        run.add_freezes();
+        run.add(2, Act::Crash);
+        run.add_quitters();
+    };
+    simulate(2000, SMALL, plan, |_, _| {});
+}
+
+#[test]
+fn heartbeats_stay_few_beside_a_long_run_of_dead_ranks() {
+    let plan = |run: &mut Scenario| {
+        run.script.extend((0..100).map(|rank| (rank, Cue::At(run.start), Act::Crash)));
+    };
+    simulate(1, &[256], plan, survivors_carry_on);
+}
+
+#[test]
+fn a_thousand_ranks_shrink() {
+    let crash_two_leaders = |run: &mut Scenario| {
+        // The first while it commits, and the second while it proposes or soon after.
+        run.script.push((0, Cue::AfterVotes(2 * run.size), Act::Crash));
+        run.script.push((1, Cue::AfterVotes(run.size + 500), Act::Crash));
+        run.script.extend((8..16).map(|rank| (rank, Cue::At(run.start), Act::Crash)));
+    };
+    simulate(2, &[1024], crash_two_leaders, survivors_carry_on);
+    let cut_off_a_few = |run: &mut Scenario| {
+        run.split(4);
+        run.partition.during.end = run.start + 3 * TIMEOUT;
+    };
+    simulate(1, &[1024], cut_off_a_few, the_larger_side_carries_on);
+}
+
+/// Too rare an order of events to leave to the seeds.
+#[test]
+fn a_poll_that_comes_before_the_news_of_its_leader_is_answered() {
+    let own = Candidacy { id: 0, completed: [0; 2] };
+    let roll = Roll { id: 0, excluded: [].into(), completed: [0; 2] };
+    for committed in [false, true] {
+        let mut follower = Agreement::new(2, own, vec![Standing::Present; 3]);
+        follower.receive(0, Vote::Propose(roll.clone()));
+        follower.receive(1, Vote::Poll);
+        match committed {
+            true => follower.receive(0, Vote::Commit(roll.clone())),
+            false => follower.withdraw(Fault::cancelled(2, "gave up")),
+        }
+        assert!(follower.take_votes().contains(&(1, follower.last_word())));
+    }
+}
