@@ -1,0 +1,189 @@
+//! Runs one job, and injects its faults in bursts of one or two. Each burst spares a majority, which must
+//! be running again before the next.
+
+use std::collections::BTreeSet;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use allring_trial::Rng;
+use rustix::process::Signal;
+
+use crate::event::{Event, Stage};
+use crate::leaks;
+use crate::support::{Job, TRANSPORTS};
+
+const PEER_TIMEOUT: Duration = Duration::from_millis(600);
+/// Only the deadline ends an init whose victim had not yet joined.
+const INIT_TIMEOUT: Duration = Duration::from_secs(2);
+const HANG: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Harm {
+    Kill,
+    /// Stopped until the others have ended, and then killed or continued.
+    Stop,
+    /// Stopped for up to twice the peer timeout.
+    Pause,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Fault {
+    pub victim: usize,
+    pub harm: Harm,
+    /// What the victim had last reported doing.
+    pub stage: Stage,
+}
+
+/// All that happened in a job.
+#[derive(Debug)]
+pub(crate) struct Record {
+    pub transport: &'static str,
+    pub faults: Vec<Fault>,
+    /// By rank.
+    pub events: Vec<Vec<Event>>,
+}
+
+pub(crate) struct Saboteur {
+    job: Job,
+    size: usize,
+    rng: Rng,
+    faults: Vec<Fault>,
+    sockets: BTreeSet<String>,
+}
+
+impl Saboteur {
+    pub(crate) fn run_job(mut rng: Rng, most_faults: usize) -> Record {
+        let (size, transport) = (3 + rng.below(5), rng.pick(&TRANSPORTS));
+        let (in_init, scratch) = (rng.below(4) == 0, tempfile::tempdir().unwrap());
+        let job = Job::over(size, transport);
+        let finish_note = job.path("finish");
+        let job = job
+            .set("FINISH_NOTE", finish_note.display())
+            .set("CALL_SEED", rng.bits())
+            // Only in some jobs, since the progress thread outlives its last call by a second.
+            .set("NON_BLOCKING_CALLS", rng.below(4) == 0)
+            .set("HOME", scratch.path().display())
+            .set("TMPDIR", scratch.path().display())
+            .set("ALLRING_PEER_TIMEOUT", PEER_TIMEOUT.as_secs_f64())
+            .set("ALLRING_TIMEOUT", if in_init { INIT_TIMEOUT } else { 2 * HANG }.as_secs_f64());
+        let mut saboteur = Self { job, size, rng, faults: Vec::new(), sockets: BTreeSet::new() };
+        saboteur.start(in_init);
+        while saboteur.faults.len() < most_faults && saboteur.active().len() > 1 {
+            saboteur.burst(most_faults - saboteur.faults.len());
+        }
+        saboteur.finish();
+        leaks::assert_nothing_is_left(&saboteur.sockets, scratch.path());
+        let events = (0..size).map(|rank| saboteur.events(rank)).collect();
+        Record { transport, faults: std::mem::take(&mut saboteur.faults), events }
+    }
+
+    fn events(&self, rank: usize) -> Vec<Event> {
+        let output = self.job.output(rank);
+        assert!(!output.contains("panicked"), "rank {rank} panicked after {:?}", self.faults);
+        Event::all_in(&output)
+    }
+
+    fn await_rank(&self, rank: usize, what: &str, reached: impl Fn(&[Event]) -> bool) {
+        let start = Instant::now();
+        while !reached(&self.events(rank)) {
+            assert!(start.elapsed() < HANG, "rank {rank} hung before {what}: {:?}", self.faults);
+            sleep(Duration::from_millis(2));
+        }
+    }
+
+    fn has_suffered(&self, rank: usize, harm: Harm) -> bool {
+        self.faults.iter().any(|fault| (fault.victim, fault.harm) == (rank, harm))
+    }
+
+    fn active(&self) -> Vec<usize> {
+        let disabled =
+            |rank| self.has_suffered(rank, Harm::Kill) || self.has_suffered(rank, Harm::Stop);
+        (0..self.size).filter(|&rank| !disabled(rank) && !is_done(&self.events(rank))).collect()
+    }
+
+    fn sleep_up_to(&mut self, most: Duration) {
+        sleep(Duration::from_micros(self.rng.below(most.as_micros() as usize) as u64));
+    }
+
+    /// For a fault in init, one rank starts late, and the first burst falls about when it joins.
+    fn start(&mut self, in_init: bool) {
+        let late = self.rng.below(self.size);
+        let early = || (0..self.size).filter(|&rank| rank != late).collect::<Vec<_>>();
+        for rank in early().into_iter().chain([late]) {
+            self.job.start_rank(rank);
+            if in_init {
+                self.await_rank(rank, "init", |events| !events.is_empty());
+            }
+        }
+        if !in_init {
+            self.await_recovery();
+        }
+    }
+
+    fn burst(&mut self, most_faults: usize) {
+        let mut spared = self.active();
+        let count = (1 + self.rng.below(2)).min(most_faults).min(spared.len() - 1);
+        let (left, mut silenced) = (spared.len() - count, Vec::new());
+        for _ in 0..count {
+            let victim = spared.swap_remove(self.rng.below(spared.len()));
+            let harm = match self.rng.below(8) {
+                0 if silenced.len() + 1 < left => Harm::Stop,
+                1 if silenced.len() + 1 < left => Harm::Pause,
+                _ => Harm::Kill,
+            };
+            self.inject(victim, harm);
+            silenced.extend((harm != Harm::Kill).then_some((victim, harm)));
+        }
+        for (victim, _) in silenced.into_iter().filter(|&(_, harm)| harm == Harm::Pause) {
+            self.sleep_up_to(2 * PEER_TIMEOUT);
+            self.job.signal(victim, Signal::CONT);
+        }
+        self.await_recovery();
+    }
+
+    /// The delay is about as long as a shrink, so the second fault of a burst often falls in one.
+    fn inject(&mut self, victim: usize, harm: Harm) {
+        let most = Duration::from_micros(250 << self.rng.below(6));
+        self.sleep_up_to(most);
+        self.job.signal(victim, if harm == Harm::Kill { Signal::KILL } else { Signal::STOP });
+        let stage = match self.events(victim).last() {
+            None | Some(Event::Joining { .. }) if self.faults.len() < 2 => Stage::Init,
+            Some(Event::Shrinking { .. }) => Stage::Shrink,
+            _ => Stage::Call,
+        };
+        self.faults.push(Fault { victim, harm, stage });
+    }
+
+    /// Waits until each active rank has given up, or has run rounds that began after the latest fault.
+    fn await_recovery(&mut self) {
+        for rank in self.active() {
+            let seen = self.events(rank).len();
+            let is_running =
+                |events: &[Event]| events[seen..].ends_with(&[const { Event::Running }; 3]);
+            self.await_rank(rank, "recovering", |events| is_done(events) || is_running(events));
+            if let Some(&Event::Joining { pid }) = self.events(rank).first() {
+                self.sockets.extend(leaks::sockets_of(pid));
+            }
+        }
+    }
+
+    fn finish(&mut self) {
+        self.job.post("finish");
+        self.active().into_iter().for_each(|rank| self.await_rank(rank, "finishing", is_done));
+        for rank in 0..self.size {
+            let stopped = self.has_suffered(rank, Harm::Stop);
+            if self.has_suffered(rank, Harm::Kill) || stopped && self.rng.below(2) == 0 {
+                self.job.signal(rank, Signal::KILL);
+                self.job.wait(rank);
+            } else {
+                self.job.signal(rank, Signal::CONT);
+                self.await_rank(rank, "giving up", is_done);
+                self.job.succeed([rank]);
+            }
+        }
+    }
+}
+
+fn is_done(events: &[Event]) -> bool {
+    matches!(events.last(), Some(Event::Done { .. }))
+}
