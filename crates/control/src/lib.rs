@@ -9,6 +9,8 @@ mod connection;
 pub mod diagnosis;
 mod endpoint;
 pub mod fork;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 pub mod handshake;
 pub mod lateness;
 pub mod membership;

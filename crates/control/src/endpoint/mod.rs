@@ -3,6 +3,8 @@
 
 mod elections;
 mod exit;
+#[cfg(fuzzing)]
+mod fuzzing;
 mod group;
 mod inquest;
 mod service;

@@ -1,0 +1,12 @@
+//! Lets a fuzz target play a peer that breaks the protocol.
+
+use allring_plan::Rank;
+
+use super::Group;
+use crate::wire::Note;
+
+impl Group {
+    pub fn send_any_note(&self, peer: Rank, note: Note) {
+        self.send(peer, note, None);
+    }
+}
