@@ -18,6 +18,8 @@ use crate::{Card, Ticket, rendezvous};
 
 /// How often a waiting rank looks for a cancellation.
 const SLICE: Duration = Duration::from_millis(10);
+/// How long a rank that gives up goes on with a handshake, so that it can tell the others.
+const HANDSHAKE_GRACE: Duration = Duration::from_millis(500);
 const WARN_AFTER: Duration = Duration::from_secs(10);
 
 /// What a rank brings to the rendezvous.
@@ -56,6 +58,7 @@ impl Application<'_> {
             application: &self,
             start: Instant::now(),
             warned: false,
+            grace: None,
             missing: Vec::new(),
             host,
         };
@@ -74,6 +77,8 @@ struct Visit<'a> {
     application: &'a Application<'a>,
     start: Instant,
     warned: bool,
+    /// When to break off the handshake, once this rank has given up.
+    grace: Option<Instant>,
     /// The ranks that had not come when we last heard.
     missing: Vec<Rank>,
     /// A rank in the process that runs the rendezvous.
@@ -110,13 +115,24 @@ impl Visit<'_> {
         Ok(())
     }
 
-    fn receive(&mut self, connection: &mut Connection) -> Result<io::Result<Vec<u8>>, Fault> {
+    fn check_patience_in_handshake(&mut self) -> Result<(), Fault> {
+        self.check_patience().or_else(|fault| {
+            let now = Instant::now();
+            if now < *self.grace.get_or_insert(now + HANDSHAKE_GRACE) { Ok(()) } else { Err(fault) }
+        })
+    }
+
+    fn receive(
+        &mut self,
+        connection: &mut Connection,
+        check_patience: fn(&mut Self) -> Result<(), Fault>,
+    ) -> Result<io::Result<Vec<u8>>, Fault> {
         loop {
             connection.flush();
             if let Some(outcome) = connection.receive().transpose() {
                 return Ok(outcome.map(|frame| frame.bytes));
             }
-            self.check_patience()?;
+            check_patience(self)?;
             connection.wait(SLICE);
         }
     }
@@ -135,7 +151,8 @@ impl Visit<'_> {
         }
         let mut dialler = Dialler::new(ticket.secret, nonce, Purpose::Rendezvous);
         loop {
-            match self.receive(&mut connection)?.and_then(|frame| dialler.read(&frame)) {
+            let frame = self.receive(&mut connection, Self::check_patience_in_handshake)?;
+            match frame.and_then(|frame| dialler.read(&frame)) {
                 Ok(Dialled::Send(hello)) => connection.send(&hello, None),
                 Ok(Dialled::Done(_)) => return Ok(Ok(connection)),
                 Err(error) => return Ok(Err(error)),
@@ -172,11 +189,12 @@ impl Visit<'_> {
 
     fn join(&mut self, connection: &mut Connection) -> Result<Meeting, Fault> {
         let Application { ticket, rank, size, .. } = *self.application;
+        self.check_patience()?;
         let (card, listeners) = self.open_doors(connection)?;
         connection.trust();
         connection.send(&encode(&Request::Join { rank, size, card }), None);
         loop {
-            match self.receive(connection)?.and_then(|frame| decode(&frame)) {
+            match self.receive(connection, Self::check_patience)?.and_then(|frame| decode(&frame)) {
                 Ok(Reply::Waiting { missing, host }) => {
                     log!(
                         Info,

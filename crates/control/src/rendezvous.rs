@@ -163,7 +163,11 @@ impl Server {
             }
             Event::Frame(line, frame) => match decode(&frame.bytes) {
                 Ok(Request::Join { rank, size, card }) => self.admit(line, rank, size, card),
-                Ok(Request::Quit(fault)) => self.fail(fault),
+                Ok(Request::Quit(fault)) => {
+                    // A rank that quits without joining will not come again.
+                    self.told += usize::from(!self.ranks.contains_key(&line));
+                    self.fail(fault);
+                }
                 Err(error) => {
                     self.fail(Fault::new(ErrorKind::Protocol, format!("a rank sent {error}")))
                 }
