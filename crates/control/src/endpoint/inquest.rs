@@ -178,7 +178,7 @@ impl Group {
             [if lane.is_cuda() { Lane::Cuda } else { lane }].into_iter().chain(Lane::RECORDED);
         match lanes.filter_map(|lane| self.recorder(lane).recent(1).pop()).next() {
             Some(last) => elsewhere(&self.shared, &format!("last called {last}")),
-            None => elsewhere(&self.shared, "has made no call"),
+            None => elsewhere(&self.shared, "has made no call on this communicator"),
         }
     }
 

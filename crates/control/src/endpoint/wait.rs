@@ -18,6 +18,8 @@ use crate::wire::Lane;
 const STALL_AFTER: Duration = Duration::from_millis(200);
 const WARN_OF_CYCLE_AFTER: Duration = Duration::from_secs(1);
 const WARN_AFTER: Duration = Duration::from_secs(10);
+/// The first rank to reach its deadline breaks a cycle, which is still why the others reach theirs.
+const CYCLE_REMEMBERED: Duration = Duration::from_secs(2);
 
 /// The whole process's, since a cycle can pass through communicators that share nothing else.
 static STALLS: Mutex<Vec<Weak<Stall>>> = Mutex::new(Vec::new());
@@ -67,8 +69,16 @@ impl Stall {
         }
     }
 
+    fn diagnose(&self) -> Diagnosis {
+        let found = Diagnosis::of(&self.trails());
+        match self.lane == Lane::Assembly && found.culprits.is_empty() {
+            true => Diagnosis { text: "for its turn".into(), ..found },
+            false => found,
+        }
+    }
+
     pub(super) fn describe(&self) -> String {
-        let text = Diagnosis::of(&self.trails()).text;
+        let text = self.diagnose().text;
         format!("{} has been waiting for {:.1?}, {text}", self.call, self.since.elapsed())
     }
 }
@@ -78,7 +88,7 @@ impl Stall {
 pub struct Waiting<'a> {
     pub lane: Lane,
     pub call: &'a dyn Display,
-    /// None means any rank.
+    /// None means any rank or, on the assembly lane, that the call waits for its turn.
     pub awaited: &'a [Rank],
     /// Whether a thread or a stream can do nothing else meanwhile.
     pub blocking: bool,
@@ -100,6 +110,9 @@ struct Lull {
     late: Option<Rank>,
     stall: Option<Arc<Stall>>,
     next_diagnosis: Duration,
+    warned: bool,
+    /// The latest sighting of a deadlock.
+    cycle: Option<(Instant, Diagnosis)>,
 }
 
 impl Drop for Lull {
@@ -130,12 +143,15 @@ impl Wait {
             return Ok(());
         }
         let stall = lull.stall(waiting);
-        if quiet >= lull.next_diagnosis {
+        if quiet >= lull.next_diagnosis && (!lull.warned || lull.cycle.is_some()) {
             lull.next_diagnosis = quiet + STALL_AFTER;
-            if quiet >= WARN_AFTER || waiting.blocking && Diagnosis::of(&stall.trails()).deadlocked
-            {
+            let found = waiting.blocking.then(|| stall.diagnose());
+            if let Some(cycle) = found.filter(|found| found.deadlocked) {
+                lull.cycle = Some((now, cycle));
+            }
+            if !lull.warned && (quiet >= WARN_AFTER || lull.cycle.is_some()) {
                 log!(Warn, Coll, group.rank(), "{}", stall.describe());
-                lull.next_diagnosis = Duration::MAX;
+                lull.warned = true;
             }
         }
         Ok(())
@@ -143,16 +159,26 @@ impl Wait {
 
     pub fn timed_out(&mut self, group: &Group, waiting: Waiting<'_>) -> Fault {
         let Waiting { call, timeout, .. } = waiting;
-        let trails = self.lull(group, Instant::now()).stall(waiting).trails();
-        let Diagnosis { culprits, text, .. } = Diagnosis::of(&trails);
+        let lull = self.lull(group, Instant::now());
+        let Diagnosis { culprits, text, .. } = match lull.cycle.take() {
+            Some((seen, cycle)) if seen.elapsed() < CYCLE_REMEMBERED => cycle,
+            _ => lull.stall(waiting).diagnose(),
+        };
         let text = format!("{call} timed out after {timeout:?}, waiting {text}");
         Fault::new(ErrorKind::Timeout, text).blaming(culprits)
     }
 
     fn lull(&mut self, group: &Group, since: Instant) -> &mut Lull {
         self.lull.get_or_insert_with(|| {
-            let (group, next_diagnosis) = (group.clone(), WARN_OF_CYCLE_AFTER);
-            Box::new(Lull { group, since, late: None, stall: None, next_diagnosis })
+            Box::new(Lull {
+                group: group.clone(),
+                since,
+                late: None,
+                stall: None,
+                next_diagnosis: WARN_OF_CYCLE_AFTER,
+                warned: false,
+                cycle: None,
+            })
         })
     }
 }
