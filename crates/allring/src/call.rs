@@ -42,9 +42,10 @@ impl<'a> Call<'a> {
     /// Lets `token` end this call, which then fails as [`Cancelled`](crate::ErrorKind::Cancelled) unless
     /// it has already succeeded.
     ///
-    /// A send or receive on host memory whose data has not begun to move is withdrawn, and no receive ever
-    /// sees such a send. Cancelling any other call revokes the communicator. A call with a token cannot be
-    /// captured in a graph.
+    /// On host memory, a receive that has no message yet and a send whose data has not begun to move are
+    /// withdrawn. A receive that had matched such a send takes the next message instead, or fails as
+    /// `Cancelled` if a later receive already has. Cancelling any other call revokes the communicator. A call
+    /// with a token cannot be captured in a graph.
     pub fn cancel_token(self, token: &CancelToken) -> Self {
         Self { cancel: Some(token.clone()), ..self }
     }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use allring_control::{Cause, fork, lock};
+use allring_control::{Cause, fork};
 use allring_plan::{Collective, ErrorKind, Fault, Keyword, Rank};
 
 use crate::birth::Birth;
@@ -66,12 +66,6 @@ impl Communicator {
     /// `None` while init goes on.
     #[inline(always)]
     pub(crate) fn core_if_made(&self, origin: Origin) -> Result<Option<&Arc<Core>>> {
-        let inherited = || {
-            Fault::new(
-                ErrorKind::Unsupported,
-                "a forked child cannot use its parent's communicator",
-            )
-        };
         match self.birth.outcome() {
             _ if self.is_inherited() => Err(origin.error(self.rank, inherited())),
             Some(Ok(core)) => Ok(Some(core)),
@@ -118,7 +112,7 @@ impl Communicator {
             return Ok(Outcome::default());
         }
         if !job.is_point_to_point()
-            && let mut engine = lock(&core.collectives)
+            && let mut engine = core.collectives_for(job)
             && engine.is_idle()
         {
             return engine.run(&core.member, job).map_err(|cause| origin.revoked(rank, cause));
@@ -195,6 +189,11 @@ impl Communicator {
         (peer < self.size() && peer != self.rank())
             .then(|| core.member.topology.transport(self.rank(), peer))
     }
+}
+
+#[cold]
+pub(crate) fn inherited() -> Fault {
+    Fault::new(ErrorKind::Unsupported, "a forked child cannot use its parent's communicator")
 }
 
 #[inline(never)]

@@ -6,6 +6,7 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+use std::time::Instant;
 
 use allring_control::agreement::Completed;
 use allring_control::{Lane, lock};
@@ -88,13 +89,31 @@ impl Core {
         self.drivers.load(Acquire) > 0
     }
 
+    /// Another thread's blocking call holds the lane until it ends, so the job's token is heeded meanwhile.
+    #[inline(always)]
+    pub(crate) fn collectives_for(&self, job: &Job) -> MutexGuard<'_, Engine> {
+        unless_busy(&self.collectives).unwrap_or_else(|| self.await_collectives(job))
+    }
+
+    #[cold]
+    fn await_collectives(&self, job: &Job) -> MutexGuard<'_, Engine> {
+        let start = Instant::now();
+        while job.cancel.is_some() && self.member.check_for(job).is_ok() {
+            if let Some(lane) = unless_busy(&self.collectives) {
+                return lane;
+            }
+            Interest::nap(start.elapsed());
+        }
+        lock(&self.collectives)
+    }
+
     /// Queues a host job, or starts watching a CUDA job that is already on its stream.
     pub(crate) fn post(&self, job: Job, completion: Arc<Completion>) {
         self.outstanding.fetch_add(1, AcqRel);
         match (job.stream, &self.device) {
             (Some(stream), Some(device)) => lock(device).watch(job, stream, completion),
             _ if job.is_point_to_point() => lock(&self.mail).post(&self.member, job, completion),
-            _ => lock(&self.collectives).post(job, completion),
+            _ => self.collectives_for(&job).post(job, completion),
         }
     }
 

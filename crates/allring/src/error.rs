@@ -51,6 +51,13 @@ impl Origin {
         error
     }
 
+    /// Makes the error of a step this operation's own.
+    #[cold]
+    pub(crate) fn adopt(self, mut error: Error) -> Error {
+        error.0.origin = self;
+        error
+    }
+
     /// As `revoked`, for questions that may be asked over and over, and so are not logged.
     #[cold]
     pub(crate) fn quiet(self, rank: impl Into<Option<Rank>>, cause: Cause) -> Error {

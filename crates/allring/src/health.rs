@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use allring_control::{Lane, lock};
 use allring_log::printable;
-use allring_plan::{Collective, ErrorKind, Fault};
+use allring_plan::{Collective, ErrorKind, Fault, name_ranks};
 
 use crate::error::Origin;
-use crate::{CancelToken, Communicator, Error, Result, device};
+use crate::{Call, CancelToken, Communicator, Error, Result, device};
 
 /// How many calls of each kind a [`Health`] lists.
 const CALLS_LISTED: u64 = 16;
@@ -128,7 +128,8 @@ impl Communicator {
         core.drain();
         device::synchronize(core).map_err(failed)?;
         let group = &core.member.group;
-        let own = [group.recorder(Lane::Collective).hash() as i64, lock(&core.mail).balance()];
+        let balances = lock(&core.mail).balances(&core.member);
+        let own = [group.recorder(Lane::Collective).hash() as i64, balances.iter().sum()];
         let all = self.swap(Collective::Finalize, own)?;
         let (text, blamed) = match (
             all.iter().position(|rank| rank[0] != all[0][0]),
@@ -139,11 +140,24 @@ impl Communicator {
                 format!("mismatched calls: ranks 0 and {odd} made different collectives"),
                 vec![0, odd],
             ),
-            (None, unreceived) => (
-                format!("{unreceived} message(s) were sent and never received"),
-                (0..self.size()).filter(|&rank| all[rank][1] > 0).collect(),
-            ),
+            (None, unreceived) => {
+                let senders = self.unheard_senders(&balances)?;
+                let names = name_ranks(&senders);
+                (format!("{unreceived} message(s) from {names} were never received"), senders)
+            }
         };
         Err(failed(group.revoke(Fault::new(ErrorKind::Mismatch, text).blaming(blamed))))
+    }
+
+    /// The ranks for which the balances of all ranks do not add up to zero.
+    #[track_caller]
+    fn unheard_senders(&self, balances: &[i64]) -> Result<Vec<usize>> {
+        // Narrowed, since every rank gets the square of the size. The sums wrap to the same values.
+        let own: Vec<_> = balances.iter().map(|&balance| balance as i32).collect();
+        let (size, mut all) = (self.size(), vec![0; own.len() * own.len()]);
+        self.run(Call { collective: Collective::Finalize, ..Call::all_gather((&own, &mut all)) })?;
+        let sum =
+            |rank: usize| all[rank..].iter().step_by(size).copied().fold(0, i32::wrapping_add);
+        Ok((0..size).filter(|&rank| sum(rank) != 0).collect())
     }
 }

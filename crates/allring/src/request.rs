@@ -7,9 +7,10 @@ use std::pin::Pin;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll};
 
-use allring_control::lock;
+use allring_control::{fork, lock};
 use allring_plan::{Keyword, Rank};
 
+use crate::communicator::inherited;
 use crate::completion::{Completion, Verdict};
 use crate::core::{Core, drive};
 use crate::error::Origin;
@@ -28,6 +29,8 @@ pub struct Request {
     core: Weak<Core>,
     origin: Origin,
     rank: Rank,
+    /// Tells the process that started it from a forked child.
+    generation: u32,
 }
 
 impl Request {
@@ -51,16 +54,30 @@ impl Request {
         core.post(job, Arc::clone(&completion));
         core.progress(&mut Default::default());
         progress::enrol(core);
-        Ok(Self { completion, core: Arc::downgrade(core), origin, rank })
+        Ok(Self {
+            completion,
+            core: Arc::downgrade(core),
+            origin,
+            rank,
+            generation: fork::generation(),
+        })
+    }
+
+    /// A forked child must not drive its parent's links, so there the call has failed.
+    fn is_inherited(&self) -> bool {
+        self.generation != fork::generation()
     }
 
     /// Whether the call has ended, either way.
     pub fn is_done(&self) -> bool {
-        self.completion.verdict().is_some()
+        self.completion.verdict().is_some() || self.is_inherited()
     }
 
     /// Waits for the call to end. This thread helps it along meanwhile.
     pub fn wait(&self) -> Result<Outcome> {
+        if self.is_inherited() {
+            return Err(self.origin.error(self.rank, inherited()));
+        }
         self.result(self.settle())
     }
 
@@ -86,6 +103,9 @@ impl Future for Request {
     type Output = Result<Outcome>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        if self.is_inherited() {
+            return Poll::Ready(self.wait());
+        }
         self.completion
             .verdict_or_wake(context.waker())
             .map_or(Poll::Pending, |verdict| Poll::Ready(self.result(verdict)))
@@ -231,7 +251,7 @@ impl<'env> Scope<'env> {
 impl Drop for Scope<'_> {
     /// When the body has panicked or failed, peers may never make the matching calls.
     fn drop(&mut self) {
-        for request in self.requests.get_mut() {
+        for request in self.requests.get_mut().iter().filter(|request| !request.is_inherited()) {
             if let Some(core) = request.core.upgrade().filter(|_| !request.is_done()) {
                 core.revoke("abandoned a call that it had started");
             }

@@ -23,6 +23,7 @@ const SLICE: Duration = Duration::from_millis(10);
 /// One run's hold on a clique.
 pub(super) struct Tenancy {
     pub clique: Arc<Clique>,
+    run: u64,
     changed: Arc<Condvar>,
 }
 
@@ -175,9 +176,8 @@ impl Cliques {
         key: &CliqueKey,
         origin: Origin,
     ) -> Result<Arc<Tenancy>> {
-        let (rank, name, call) =
-            (member.rank(), (run, key.clone()), format!("taking {key} for run {run}"));
-        let (mut wait, mut arrived) = (Wait::default(), false);
+        let (rank, name) = (member.rank(), (run, key.clone()));
+        let (mut wait, mut arrived, mut holder) = (Wait::default(), false, None);
         // Declared first, so that evicted cliques are dropped outside the lock.
         let mut evicted = Vec::new();
         let mut shelves = lock(&self.shelves);
@@ -192,18 +192,21 @@ impl Cliques {
             let absent: Vec<_> = key.ranks.iter().copied().filter(is_absent).collect();
             let mut outcome = meeting.outcome.clone().filter(|_| arrived);
             if arrived && outcome.is_none() && absent.is_empty() {
-                outcome = self.lend(&mut shelves, key, origin, &mut evicted).transpose();
+                outcome = self.lend(&mut shelves, run, key, origin, &mut evicted).transpose();
                 shelves.meetings.entry(name.clone()).or_default().outcome = outcome.clone();
             }
             let outcome = outcome.or_else(|| {
-                let (awaited, timeout) =
-                    (if absent.is_empty() { &key.ranks } else { &absent }, member.settings.timeout);
+                let held_by = shelves.holder(key).filter(|_| absent.is_empty());
+                if std::mem::replace(&mut holder, held_by) != held_by {
+                    wait.moved();
+                }
+                let held = held_by.map_or(String::new(), |other| format!(" (held by run {other})"));
                 let waiting = Waiting {
                     lane: Lane::Assembly,
-                    call: &call,
-                    awaited,
+                    call: &format_args!("taking {key} for run {run}{held}"),
+                    awaited: &absent,
                     blocking: !absent.is_empty(),
-                    timeout,
+                    timeout: member.settings.timeout,
                 };
                 let fault = match member.settings.cancel.is_cancelled() {
                     true => Fault::cancelled(rank, "was cancelled"),
@@ -225,18 +228,19 @@ impl Cliques {
     fn lend(
         &self,
         shelves: &mut Shelves,
+        run: u64,
         key: &CliqueKey,
         origin: Origin,
         evicted: &mut Vec<Arc<Clique>>,
     ) -> Result<Option<Arc<Tenancy>>> {
-        shelves.evict_if_failed(key, evicted)?;
+        shelves.evict_if_failed(key, evicted).map_err(|error| origin.adopt(error))?;
         let clique = match shelves.cliques.get(key) {
             Some((_, tenancy)) if tenancy.strong_count() > 0 => return Ok(None),
             Some((clique, _)) => Arc::clone(clique),
             None => Arc::new(self.split(key, origin)?),
         };
-        let tenancy =
-            Arc::new(Tenancy { clique: Arc::clone(&clique), changed: Arc::clone(&self.changed) });
+        let changed = Arc::clone(&self.changed);
+        let tenancy = Arc::new(Tenancy { clique: Arc::clone(&clique), run, changed });
         shelves.cliques.insert(key.clone(), (clique, Arc::downgrade(&tenancy)));
         Ok(Some(tenancy))
     }
@@ -260,6 +264,10 @@ impl Cliques {
 }
 
 impl Shelves {
+    fn holder(&self, key: &CliqueKey) -> Option<u64> {
+        Some(self.cliques.get(key)?.1.upgrade()?.run)
+    }
+
     #[track_caller]
     fn evict_if_failed(&mut self, key: &CliqueKey, evicted: &mut Vec<Arc<Clique>>) -> Result<()> {
         let Some((clique, _)) = self.cliques.get(key) else { return Ok(()) };

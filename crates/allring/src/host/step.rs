@@ -3,6 +3,7 @@
 
 use std::ptr;
 
+use allring_control::Lane;
 use allring_plan::{
     DEPTH, ErrorKind, Extent, Fault, Form, Layout, Operator, Place, Rank, Signature, Step,
 };
@@ -87,7 +88,9 @@ impl Workspace {
                 let Some(message) = links.peek(member, peer)? else { return Ok(false) };
                 let expected = count * run.reducer.size(run.is_wide(source.form));
                 if message.signature != signature || message.len != expected {
-                    return Err(unexpected(member.rank(), signature, peer, &message, expected));
+                    return Err(unexpected(
+                        member, links.lane, signature, peer, &message, expected,
+                    ));
                 }
                 arrival = message.payload;
             }
@@ -214,14 +217,20 @@ impl Workspace {
 
 #[cold]
 fn unexpected(
-    rank: Rank,
+    member: &Member,
+    lane: Lane,
     ours: Signature,
     peer: Rank,
     message: &Message,
     expected: usize,
 ) -> Fault {
     if message.signature != ours {
-        return Fault::mismatch((rank, ours), (peer, message.signature));
+        // A message that an earlier call left unread is compared with that call.
+        let theirs = message.signature;
+        let mut made =
+            member.group.recorder(lane).recent(u64::MAX).into_iter().map(|made| made.call);
+        let twin = made.find(|made| made.sequence == theirs.sequence && *made != theirs);
+        return Fault::mismatch((member.rank(), twin.unwrap_or(ours)), (peer, theirs));
     }
     let text =
         format!("rank {peer} sent {} bytes for {ours}, where {expected} were due", message.len);

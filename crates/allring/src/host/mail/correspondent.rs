@@ -59,8 +59,9 @@ struct Arrival {
 pub(super) struct Correspondent {
     /// The peer has ended, and all that it sent has been read.
     pub ended: bool,
-    /// Sends that have succeeded, less receives that have.
-    pub balance: i64,
+    /// How many sends have succeeded, and how many receives.
+    pub sent: i64,
+    pub received: i64,
     // A send passes through these in order, skipping the middle two if it is eager.
     unannounced: VecDeque<Letter>,
     offered: VecDeque<Letter>,
@@ -170,7 +171,9 @@ impl Correspondent {
         match self.write_some(peer, office) {
             // The peer reads no more, but what it sent may still be on the link.
             Err(fault) if office.is_clean_end(&fault) => {
+                let filling = std::mem::take(&mut self.filling);
                 fail(self.take_letters(), &fault, office.finished);
+                self.filling = filling;
                 Ok(())
             }
             other => other,
@@ -185,7 +188,7 @@ impl Correspondent {
             office.moved = true;
         }
         if office.links.flush(office.member, peer)? {
-            self.balance += self.flushing.len() as i64;
+            self.sent += self.flushing.len() as i64;
             self.flushing
                 .drain(..)
                 .for_each(|send| office.finished.add(send.completion, Ok(Outcome::default())));
@@ -218,7 +221,7 @@ impl Correspondent {
         // SAFETY: the output holds `job.bytes`, which is the payload's length.
         unsafe { copy(payload.as_ptr(), job.output, payload.len()) };
         self.eager_freed += payload.len() as u64 + EAGER_OVERHEAD;
-        self.balance -= 1;
+        self.received += 1;
         finish_receive(self.claimed.pop_front(), office);
         Ok(())
     }
@@ -279,7 +282,7 @@ impl Correspondent {
                 };
                 letter.moved += payload.len();
                 if letter.moved == letter.job.bytes {
-                    self.balance -= 1;
+                    self.received += 1;
                     finish_receive(self.filling.pop_front(), office);
                 }
             }

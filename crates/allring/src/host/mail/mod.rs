@@ -85,9 +85,14 @@ impl Mailroom {
         });
     }
 
-    /// The messages that this rank has sent, less those that it has received.
-    pub(crate) fn balance(&self) -> i64 {
-        self.peers.values().map(|correspondent| correspondent.balance).sum()
+    /// For each rank, this one's share in the count of that rank's messages that are sent and not received.
+    pub(crate) fn balances(&self, member: &Member) -> Vec<i64> {
+        let mut balances = vec![0; member.group.size()];
+        for (&peer, correspondent) in &self.peers {
+            balances[member.rank()] += correspondent.sent;
+            balances[peer] -= correspondent.received;
+        }
+        balances
     }
 
     pub(crate) fn is_idle(&mut self) -> bool {
