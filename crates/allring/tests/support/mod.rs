@@ -2,9 +2,12 @@
 //! starts with [`in_each_rank`].
 #![allow(dead_code, reason = "each test program uses its own part")]
 
+pub(crate) mod hosts;
+
 use std::fs::{self, File};
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::rc::Rc;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -61,6 +64,34 @@ pub(crate) fn await_note(note: &str) {
     eventually(note, || setting::<PathBuf>(FOLDER).join(note).exists().then_some(()));
 }
 
+/// Waits until every rank has come here, without using a communicator.
+pub(crate) fn meet(place: &str) {
+    post(&format!("{place}-{}", setting::<usize>("RANK")));
+    (0..setting("WORLD_SIZE")).for_each(|rank: usize| await_note(&format!("{place}-{rank}")));
+}
+
+/// As [`with_each_rank`], for a job whose deadline is too short to cover the start of its processes.
+pub(crate) fn with_each_started_rank(body: impl FnOnce(Communicator)) {
+    in_each_rank(|_, _| {
+        meet("started");
+        body(Communicator::from_env().unwrap())
+    });
+}
+
+/// Prints the error too, for whoever reads the rank's output.
+#[track_caller]
+pub(crate) fn failure<T: std::fmt::Debug>(result: allring::Result<T>) -> Error {
+    result.inspect_err(|error| println!("{error:?}")).unwrap_err()
+}
+
+/// Fails the test unless all ranks' numbers add up to `expected`.
+#[track_caller]
+pub(crate) fn assert_sum(comm: &Communicator, own: usize, expected: usize) {
+    let mut sum = [own as u64];
+    comm.all_reduce(&mut sum, allring::Op::Sum).unwrap();
+    assert_eq!(sum, [expected as u64]);
+}
+
 pub(crate) fn signal_self(signal: Signal) {
     // SAFETY: only sends a signal. Unlike `kill`, it takes effect before it returns.
     assert_eq!(unsafe { libc::raise(signal.as_raw()) }, 0);
@@ -79,14 +110,31 @@ pub(crate) struct Job {
     pub reservation: Reservation,
     folder: TempDir,
     ranks: Vec<(usize, Child)>,
-    _turn: MutexGuard<'static, ()>,
+    /// Each rank's network namespace, if it has its own.
+    hosts: Vec<hosts::Namespace>,
+    _turn: Rc<MutexGuard<'static, ()>>,
 }
 
 impl Job {
     pub(crate) fn new(size: usize) -> Self {
-        let (_turn, reservation, folder) =
-            (take_turn(), Reservation::new().unwrap(), TempDir::new().unwrap());
-        Self { size, variables: Vec::new(), reservation, folder, ranks: Vec::new(), _turn }
+        Self::in_turn(size, Rc::new(take_turn()))
+    }
+
+    /// Another job, which may run while this one does. It suits jobs that mostly sleep.
+    pub(crate) fn alongside(&self, size: usize) -> Self {
+        Self::in_turn(size, Rc::clone(&self._turn))
+    }
+
+    fn in_turn(size: usize, _turn: Rc<MutexGuard<'static, ()>>) -> Self {
+        let (reservation, folder) = (Reservation::new().unwrap(), TempDir::new().unwrap());
+        let (variables, ranks, hosts) = Default::default();
+        Self { size, variables, reservation, folder, ranks, hosts, _turn }
+    }
+
+    /// A job for each transport, which may run at once.
+    pub(crate) fn over_each(size: usize) -> [Self; 2] {
+        let first = Self::new(size);
+        TRANSPORTS.map(|transport| first.alongside(size).set("ALLRING_TRANSPORT", transport))
     }
 
     pub(crate) fn over(size: usize, transport: &str) -> Self {
@@ -121,6 +169,7 @@ impl Job {
         let own =
             self.variables.iter().filter(|variable| variable.0.is_none_or(|only| only == rank));
         command.envs(own.map(|(_, name, value)| (name, value)));
+        self.hosts.get(rank).inspect(|host| host.admit(&mut command));
         command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log);
         self.ranks.push((rank, command.spawn().unwrap()));
     }
@@ -156,6 +205,10 @@ impl Job {
         &mut self.ranks.iter_mut().find(|started| started.0 == rank).unwrap().1
     }
 
+    pub(crate) fn pid(&mut self, rank: usize) -> u32 {
+        self.child(rank).id()
+    }
+
     pub(crate) fn signal(&mut self, rank: usize, signal: Signal) {
         kill_process(Pid::from_child(self.child(rank)), signal).unwrap();
     }
@@ -171,6 +224,7 @@ impl Job {
             assert!(status.success(), "rank {rank} ended with {status}");
             let output = self.output(rank);
             assert!(output.contains("running 1 test"), "rank {rank} ran nothing");
+            println!("--- rank {rank}\n{output}");
             output
         };
         ranks.into_iter().map(finish).collect()

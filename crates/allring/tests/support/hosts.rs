@@ -1,0 +1,111 @@
+//! Hosts on one machine: network namespaces, joined by a switch that reaches nothing else. It needs root
+//! and `ip`. The namespaces have no names, so they go with their last process and descriptor.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::Arc;
+
+use super::Job;
+
+/// A network namespace.
+#[derive(Clone)]
+pub(crate) struct Namespace(Arc<File>);
+
+impl Namespace {
+    /// It has only loopback.
+    pub(crate) fn new() -> Self {
+        let make = || {
+            // SAFETY: moves only this thread, which then ends.
+            succeeded(unsafe { libc::unshare(libc::CLONE_NEWNET) })?;
+            File::open("/proc/thread-self/ns/net")
+        };
+        let file = std::thread::spawn(make).join().unwrap().expect("making a network namespace");
+        let namespace = Self(Arc::new(file));
+        namespace.ip("link set lo up");
+        namespace
+    }
+
+    /// Makes `command` run inside.
+    pub(crate) fn admit(&self, command: &mut Command) {
+        let file = Arc::clone(&self.0);
+        // SAFETY: the hook makes one system call.
+        unsafe {
+            command.pre_exec(move || succeeded(libc::setns(file.as_raw_fd(), libc::CLONE_NEWNET)))
+        };
+    }
+
+    /// Runs `ip` inside.
+    pub(crate) fn ip(&self, arguments: &str) {
+        let mut command = Command::new("ip");
+        self.admit(command.args(arguments.split(' ')));
+        let output = command.output().expect("running ip");
+        assert!(output.status.success(), "ip {arguments}: {output:?}");
+    }
+
+    fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
+    }
+}
+
+/// Hosts whose `eth0` are on one switch.
+pub(crate) struct Network {
+    pub hosts: Vec<Namespace>,
+    switch: Namespace,
+}
+
+impl Network {
+    pub(crate) fn new(hosts: usize) -> Self {
+        let switch = Namespace::new();
+        for bridge in ["main", "island"] {
+            switch.ip(&format!("link add name {bridge} up type bridge"));
+        }
+        let connect = |number: usize| {
+            let host = Namespace::new();
+            let peer = format!("peer name eth0 netns {}", host.path());
+            switch.ip(&format!("link add name port{number} type veth {peer}"));
+            switch.ip(&format!("link set port{number} master main up"));
+            host.ip(&format!("address add {}/24 dev eth0", Self::address(number)));
+            host.ip("link set eth0 up");
+            host
+        };
+        Self { hosts: (0..hosts).map(connect).collect(), switch }
+    }
+
+    pub(crate) fn address(host: usize) -> String {
+        format!("10.77.0.{}", host + 1)
+    }
+
+    /// From now on these hosts reach only each other. Packets to and from the rest vanish.
+    pub(crate) fn cut_off(&self, hosts: &[usize]) {
+        hosts.iter().for_each(|host| self.switch.ip(&format!("link set port{host} master island")));
+    }
+
+    /// A job with each rank on the host that `placement` gives it.
+    pub(crate) fn job(&self, placement: &[usize]) -> Job {
+        let mut job = Job::new(placement.len());
+        job.hosts = placement.iter().map(|&host| self.hosts[host].clone()).collect();
+        job.set("ALLRING_COMM_ID", format!("{}:29500", Self::address(placement[0])))
+    }
+}
+
+/// Covers `folder` with an empty file system of `size`, for this thread and those that it starts.
+pub(crate) fn cover_with_tmpfs(folder: &str, size: &str) {
+    use std::ffi::CString;
+    use std::ptr::null;
+    let [folder, options] =
+        [folder, &format!("size={size}")].map(|text| CString::new(text).unwrap());
+    let (tmpfs, private) = (c"tmpfs".as_ptr(), libc::MS_REC | libc::MS_PRIVATE);
+    // SAFETY: the strings are terminated, and outlive the calls.
+    unsafe {
+        succeeded(libc::unshare(libc::CLONE_NEWNS)).unwrap();
+        succeeded(libc::mount(null(), c"/".as_ptr(), null(), private, null())).unwrap();
+        succeeded(libc::mount(tmpfs, folder.as_ptr(), tmpfs, 0, options.as_ptr().cast())).unwrap();
+    }
+}
+
+fn succeeded(status: libc::c_int) -> io::Result<()> {
+    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
