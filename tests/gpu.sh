@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# Runs the tests that need a GPU: as they are, under MPS, under compute-sanitizer, and with PyTorch.
+# Runs the tests that need a GPU.
 #
-#   tests/gpu.sh [FOLDER]
+#   tests/gpu.sh [plain] [mps] [sanitizer] [torch] [faults] [jax] [cupy]
 #
-# On a machine without cargo, FOLDER holds allring, libnccl.so and cuda-tests (crates/allring's `cuda`
-# test), built elsewhere.
+# With no names it runs them all. FILTER picks Rust tests by name, and JOBS of them run at once (default 4).
+# On a machine without cargo, set BUILT to a folder with
+# allring, libnccl.so and cuda-tests (crates/allring's `cuda` test), built elsewhere.
 set -euo pipefail
 
 if ! nvidia-smi -L >/dev/null 2>&1; then
@@ -13,8 +14,8 @@ if ! nvidia-smi -L >/dev/null 2>&1; then
 fi
 
 root=$(realpath "$(dirname "$0")/..")
-if [ $# -gt 0 ]; then
-  built=$(realpath "$1")
+if [ -n "${BUILT:-}" ]; then
+  built=$(realpath "$BUILT")
   program=$built/cuda-tests
 else
   cd "$root"
@@ -23,40 +24,57 @@ else
   program=$(cargo test -p allring --test cuda --no-run --message-format=json |
     sed -n 's/.*"executable":"\([^"]*\/cuda-[^"]*\)".*/\1/p')
 fi
+export NCCL_SOCKET_IFNAME=lo PYTHONUNBUFFERED=1
 
-echo "== Without MPS"
-"$program" --ignored
+# Each test gets a process, since those of one process take turns.
+run_tests() {
+  # shellcheck disable=SC2016
+  "$program" --ignored --list "$@" | sed -n 's/: test$//p' | xargs -P "${JOBS:-4}" -n 1 bash -c '
+    if output=$("$0" --ignored --nocapture --exact "$1" 2>&1); then
+      echo "ok $1 (${SECONDS} s)"; grep " after " <<<"$output" || true
+    else
+      echo "FAILED $1: $output"; exit 1
+    fi' "$program"
+}
 
-echo "== Under MPS"
-if command -v nvidia-cuda-mps-control >/dev/null; then
-  (
-    folder=$(mktemp -d)
-    export CUDA_MPS_PIPE_DIRECTORY=$folder CUDA_MPS_LOG_DIRECTORY=$folder
-    trap 'echo quit | nvidia-cuda-mps-control; rm -rf "$folder"' EXIT
-    nvidia-cuda-mps-control -d
-    # Killing or stopping an MPS client can wedge the server.
-    "$program" --ignored --skip signalled_
-  )
-else
-  echo "skipped: nvidia-cuda-mps-control is not installed"
-fi
+has() {
+  command -v "$1" >/dev/null || python3 -c "import importlib.util as u; assert u.find_spec('$1')" 2>/dev/null ||
+    { echo "skipped: $1 is not installed"; false; }
+}
 
-echo "== Under compute-sanitizer"
-if command -v compute-sanitizer >/dev/null; then
-  # It serialises kernels, so it gets the test in which none waits for another. Asking whether an event
-  # or a peer is ready is not a memory error.
-  compute-sanitizer --tool memcheck --target-processes all --report-api-errors no --error-exitcode 1 \
-    "$program" --ignored ranks_work_when_launches_are_serialised
-else
-  echo "skipped: compute-sanitizer is not installed"
-fi
+client() {
+  timeout 200 "$built/allring" run --nccl -n 2 -- python3 "$root/tests/clients/$1.py"
+}
 
-echo "== PyTorch"
-if python3 -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null; then
-  for allocator in expandable_segments:False expandable_segments:True backend:cudaMallocAsync; do
-    NCCL_SOCKET_IFNAME=lo PYTORCH_CUDA_ALLOC_CONF=$allocator timeout 300 \
-      "$built/allring" run -n 2 -- env LD_PRELOAD="$built/libnccl.so" python3 "$root/tests/ddp.py"
-  done
-else
-  echo "skipped: PyTorch with CUDA is not installed"
-fi
+under_mps() (
+  folder=$(mktemp -d)
+  export CUDA_MPS_PIPE_DIRECTORY=$folder CUDA_MPS_LOG_DIRECTORY=$folder
+  trap 'echo quit | nvidia-cuda-mps-control; rm -rf "$folder"' EXIT
+  nvidia-cuda-mps-control -d
+  # Killing or stopping an MPS client can wedge the server. Jobs that overlap could crowd out each other's blocks.
+  JOBS=1 run_tests --skip signalled_ "$@"
+)
+
+[ $# -gt 0 ] || set -- plain mps sanitizer torch faults jax cupy
+for part; do
+  echo "== $part"
+  case $part in
+    plain) run_tests ${FILTER:+"$FILTER"} ;;
+    mps) if has nvidia-cuda-mps-control; then under_mps ${FILTER:+"$FILTER"}; fi ;;
+    # It serialises kernels, so it gets the test in which none waits for another. Asking whether an event
+    # or a peer is ready is not a memory error.
+    sanitizer) if has compute-sanitizer; then
+      compute-sanitizer --tool memcheck --target-processes all --report-api-errors no --error-exitcode 1 \
+        "$program" --ignored ranks_work_when_launches_are_serialised
+    fi ;;
+    torch) if has torch; then
+      for allocator in expandable_segments:False expandable_segments:True backend:cudaMallocAsync; do
+        PYTORCH_CUDA_ALLOC_CONF=$allocator client torch_calls
+      done
+    fi ;;
+    faults) if has torch; then python3 "$root/tests/clients/check_torch_faults.py" "$built/allring"; fi ;;
+    jax) if has jax; then client jax_collectives; fi ;;
+    cupy) if has cupy; then client cupy_calls; fi ;;
+    *) echo "there is no part called $part" >&2; exit 2 ;;
+  esac
+done

@@ -1,6 +1,7 @@
 //! The `allring` command.
 
 mod bench;
+mod preload;
 mod run;
 
 use std::process::ExitCode;
@@ -22,6 +23,8 @@ enum Command {
     Run(run::Arguments),
     /// Time a collective, and check its results
     Bench(bench::Arguments),
+    /// Print the variables that replace NCCL with allring, for `eval "$(allring env)"`
+    Env,
 }
 
 fn parse_ranks(text: &str) -> Result<usize, String> {
@@ -39,6 +42,7 @@ fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Run(arguments) => run::main(&arguments),
         Command::Bench(arguments) => bench::main(&arguments),
+        Command::Env => preload::main(),
     };
     outcome.unwrap_or_else(|error| {
         complain(error);

@@ -63,9 +63,22 @@ impl<T> Drop for Pinned<T> {
     }
 }
 
+/// Whether kernels can use `pointer`: device, managed or pinned memory. The driver must be loaded.
+pub fn is_cuda_memory(pointer: *const c_void) -> bool {
+    !pointer.is_null() && attributes(pointer as u64).is_ok_and(|(kind, _)| kind != 0)
+}
+
 /// Fails unless the GPU can use `pointer`. Returns whether it is a plain allocation, the only kind that
 /// peer access between contexts covers.
 pub(crate) fn inspect(name: &str, pointer: u64) -> Result<bool, Fault> {
+    match attributes(pointer)? {
+        (0, _) => Err(Fault::invalid(format!("the {name} ({pointer:#x}) is not CUDA memory"))),
+        (_, plain) => Ok(plain),
+    }
+}
+
+/// The kind of memory, which is 0 if the driver does not know it, and whether it is a plain allocation.
+fn attributes(pointer: u64) -> Result<(u64, bool), Fault> {
     use sys::CUpointer_attribute::{
         CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE, CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
     };
@@ -75,8 +88,5 @@ pub(crate) fn inspect(name: &str, pointer: u64) -> Result<bool, Fault> {
     let mut answers = [(&raw mut kind).cast::<c_void>(), (&raw mut plain).cast()];
     // SAFETY: each answer has room for any attribute, and the pointer is only looked up.
     unsafe { cu!(cuPointerGetAttributes(2, asked.as_mut_ptr(), answers.as_mut_ptr(), pointer)) }?;
-    if kind == 0 {
-        return Err(Fault::invalid(format!("the {name} ({pointer:#x}) is not CUDA memory")));
-    }
-    Ok(plain != 0)
+    Ok((kind, plain != 0))
 }

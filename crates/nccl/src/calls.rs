@@ -1,130 +1,168 @@
-//! Collectives, sends and receives, and groups.
+//! Collectives, sends and receives.
 
-use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
-use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use allring::{Buffers, Call, DataType, Op};
-use allring_plan::Keyword;
+use allring::{Buffers, Call};
+use allring_cuda::is_cuda_memory;
 
-use crate::communicators::{Handle, Member, find, index};
-use crate::status::{Failure, guard};
+use crate::config::CallConfig;
+use crate::group::{self, Posted};
+use crate::handle::{self, Handle, Member};
+use crate::operators::{data_type, operator};
+use crate::status::{Failure, index};
 
-/// NCCL's types are the first of ours, in the same order.
-const NCCL_TYPES: usize = 12;
-
-#[derive(Default)]
-struct Group {
-    depth: usize,
-    calls: Vec<(Arc<Member>, Call<'static>)>,
-    spoilt: bool,
+#[derive(Clone, Copy)]
+enum Kind {
+    AllReduce,
+    Broadcast,
+    Reduce,
+    AllGather,
+    ReduceScatter,
+    AllToAll,
+    Gather,
+    Scatter,
+    Send,
+    Receive,
 }
 
-impl Group {
-    fn spoil_if(&mut self, refused: bool) {
-        self.spoilt |= refused && self.depth > 0;
-    }
-}
-
-thread_local!(static GROUP: RefCell<Group> = RefCell::default());
-
-#[unsafe(no_mangle)]
-extern "C" fn ncclGroupStart() -> c_int {
-    guard(|| {
-        GROUP.with_borrow_mut(|group| group.depth += 1);
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ncclGroupEnd() -> c_int {
-    guard(|| match GROUP.take() {
-        Group { depth: 0, .. } => Err(Failure::usage("ncclGroupEnd has no ncclGroupStart")),
-        Group { depth: 1, spoilt: true, .. } => {
-            Err(Failure::argument("a call in the group was refused"))
-        }
-        Group { depth: 1, calls, .. } => {
-            let (members, calls): (Vec<_>, Vec<_>) = calls.into_iter().unzip();
-            Ok(allring::group(members.iter().map(|member| &member.comm).zip(calls)).map(drop)?)
-        }
-        inner => {
-            GROUP.set(Group { depth: inner.depth - 1, ..inner });
-            Ok(())
-        }
-    })
-}
-
-fn op(code: c_int) -> Result<Op, Failure> {
-    let known = [Op::Sum, Op::Prod, Op::Max, Op::Min, Op::Avg];
-    known
-        .get(index("operator", code)?)
-        .copied()
-        .ok_or_else(|| Failure::argument(format!("there is no operator {code}")))
-}
-
-/// The arguments that every call has.
 struct Arguments {
+    kind: Kind,
     input: *const c_void,
     output: *mut c_void,
     count: usize,
     data_type: c_int,
+    operator: c_int,
+    /// Or the peer of a send or receive.
+    root: c_int,
     handle: Handle,
     stream: *mut c_void,
+    config: *const CallConfig,
 }
 
-/// Makes a call, or adds it to the open group. `parts` says how many counts the input and the output hold,
-/// given this rank and the size.
-unsafe fn submit(
-    arguments: Arguments,
-    parts: impl FnOnce(c_int, usize) -> [usize; 2],
-    describe: impl FnOnce(Buffers<'static>) -> Result<Call<'static>, Failure>,
-) -> c_int {
-    let Arguments { input, output, count, data_type, handle, stream } = arguments;
-    let code = guard(|| {
-        let member = find(handle)?;
-        let data_type = DataType::ALL[..NCCL_TYPES]
-            .get(index("type", data_type)?)
-            .ok_or_else(|| Failure::argument("unknown type"))?;
-        let [input_len, output_len] = parts(member.comm.rank() as c_int, member.comm.size())
-            .map(|parts| count.saturating_mul(parts));
-        let (input, output) = (
-            if input_len == 0 { std::ptr::null() } else { input },
-            if output_len == 0 { std::ptr::null_mut() } else { output },
+impl Kind {
+    /// How many times the count the input and the output hold.
+    fn parts(self, size: usize, is_root: bool) -> [usize; 2] {
+        let at_root = |parts| if is_root { parts } else { 0 };
+        match self {
+            Self::AllReduce => [1, 1],
+            Self::Broadcast => [at_root(1), 1],
+            Self::Reduce => [1, at_root(1)],
+            Self::AllGather => [1, size],
+            Self::ReduceScatter => [size, 1],
+            Self::AllToAll => [size, size],
+            Self::Gather => [1, at_root(size)],
+            Self::Scatter => [at_root(size), 1],
+            Self::Send => [1, 0],
+            Self::Receive => [0, 1],
+        }
+    }
+}
+
+/// The pointers of an empty call may be anything, so it goes where the call before it did.
+fn is_on_host(member: &Member, pointers: [*const c_void; 2], count: usize) -> bool {
+    if member.device.is_some() && count > 0 {
+        member.on_host.store(!pointers.into_iter().any(is_cuda_memory), Relaxed);
+    }
+    member.on_host.load(Relaxed)
+}
+
+impl Arguments {
+    /// # Safety
+    /// The buffers and the stream must be valid until the call has ended, and the config until this returns.
+    #[inline]
+    unsafe fn describe(self) -> Result<Posted, Failure> {
+        let Self { kind, count, stream, .. } = self;
+        let (member, data_type, root) = (
+            handle::find(self.handle)?,
+            data_type(self.data_type)?,
+            index("root or peer", self.root)?,
         );
-        // SAFETY: the C caller vouches for the buffers and the stream.
-        let call = describe(unsafe {
-            Buffers::cuda(*data_type, input, input_len, output, output_len, stream)
-        })?;
-        match GROUP.with_borrow(|group| group.depth) {
-            0 => drop(member.comm.run(call)?),
-            _ => GROUP.with_borrow_mut(|group| group.calls.push((member, call))),
+        let (comm, op) = (member.comm()?, operator(&member, self.operator)?);
+        if root >= comm.size() {
+            return Err(Failure::argument(format!(
+                "rank {root} does not exist: there are {} ranks",
+                comm.size()
+            )));
         }
-        Ok(())
-    });
-    let _ = GROUP.try_with(|group| group.borrow_mut().spoil_if(code != 0));
-    code
+        let [input_len, output_len] =
+            kind.parts(comm.size(), comm.rank() == root).map(|parts| count.saturating_mul(parts));
+        let used = |start: *const c_void, len| if len == 0 { std::ptr::null() } else { start };
+        let (input, output) = (used(self.input, input_len), used(self.output, output_len));
+        let on_host = is_on_host(&member, [input, output], count);
+        // SAFETY: the caller's requirements are the same.
+        let buffers = unsafe {
+            CallConfig::check(self.config)?;
+            match on_host {
+                true => Buffers::host(data_type, input, input_len, output.cast_mut(), output_len),
+                false => Buffers::cuda(
+                    data_type,
+                    input,
+                    input_len,
+                    output.cast_mut(),
+                    output_len,
+                    stream,
+                ),
+            }
+        };
+        let call = match kind {
+            Kind::AllReduce => Call::all_reduce(buffers, op),
+            Kind::Broadcast => Call::broadcast(buffers, root),
+            Kind::Reduce => Call::reduce(buffers, op, root),
+            Kind::AllGather => Call::all_gather(buffers),
+            Kind::ReduceScatter => Call::reduce_scatter(buffers, op),
+            Kind::AllToAll => Call::all_to_all(buffers),
+            Kind::Gather => Call::gather(buffers, root),
+            Kind::Scatter => Call::scatter(buffers, root),
+            Kind::Send => Call::send(buffers, root, 0),
+            Kind::Receive => Call::receive(buffers, root, 0),
+        };
+        let peer = matches!(kind, Kind::Send | Kind::Receive).then_some(root);
+        Ok(Posted { member, call, peer, stream: (!on_host).then_some(stream.addr()) })
+    }
 }
 
-/// Each line is a function: its buffers, which of them are input and output, its arguments after the type,
-/// and the two closures of [`submit`].
+/// Each line has a function and its `Config` form if it has one, its buffers, and its arguments after the type.
 macro_rules! calls {
-    ($($name:ident($($buffer:ident),* => $input:expr, $output:expr; $($extra:ident),*) $parts:expr => $describe:expr;)*) => {$(
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name($($buffer: *mut c_void,)* count: usize, data_type: c_int, $($extra: c_int,)* handle: Handle, stream: *mut c_void) -> c_int {
-            // SAFETY: the conditions are the same.
-            unsafe { submit(Arguments { input: $input, output: $output, count, data_type, handle, stream }, $parts, $describe) }
-        }
+    ($($kind:ident: $name:ident $(, $configured:ident)? ($($buffer:ident),*) $extra:tt;)*) => {$(
+        calls!(@both $kind $name [$($configured)?] [$($buffer)*] $extra);
     )*};
+    (@both $kind:ident $name:ident [$($configured:ident)?] $buffers:tt $extra:tt) => {
+        calls!(@one $kind $name $buffers $extra []);
+        $(calls!(@one $kind $configured $buffers $extra [config]);)?
+    };
+    (@one $kind:ident $name:ident [$first:ident $($second:ident)?] [$($extra:ident)*] [$($config:ident)?]) => {
+        export! {
+            fn $name(
+                $first: *mut c_void,
+                $($second: *mut c_void,)?
+                count: usize,
+                data_type: c_int,
+                $($extra: c_int,)*
+                handle: Handle,
+                stream: *mut c_void,
+                $($config: *const CallConfig,)?
+            ) {
+                let (kind, config) = (Kind::$kind, std::ptr::null());
+                let shared = Arguments { kind, input: $first, output: $first, count, data_type, operator: 0, root: 0, handle, stream, config };
+                let arguments = Arguments { $(output: $second,)? $($extra,)* $($config,)? ..shared };
+                // SAFETY: the C caller vouches for the pointers and the stream.
+                group::post(unsafe { arguments.describe() })
+            }
+        }
+    };
 }
 
 calls! {
-    ncclAllReduce(from, to => from, to; code) |_, _| [1, 1] => |b| Ok(Call::all_reduce(b, op(code)?));
-    ncclBroadcast(from, to => from, to; root) |rank, _| [usize::from(rank == root), 1] => |b| Ok(Call::broadcast(b, index("root", root)?));
-    ncclBcast(data => data, data; root) |_, _| [1, 1] => |b| Ok(Call::broadcast(b, index("root", root)?));
-    ncclReduce(from, to => from, to; code, root) |rank, _| [1, usize::from(rank == root)] => |b| Ok(Call::reduce(b, op(code)?, index("root", root)?));
-    ncclAllGather(from, to => from, to;) |_, size| [1, size] => |b| Ok(Call::all_gather(b));
-    ncclReduceScatter(from, to => from, to; code) |_, size| [size, 1] => |b| Ok(Call::reduce_scatter(b, op(code)?));
-    ncclAlltoAll(from, to => from, to;) |_, size| [size, size] => |b| Ok(Call::all_to_all(b));
-    ncclSend(data => data, data; peer) |_, _| [1, 0] => |b| Ok(Call::send(b, index("peer", peer)?, 0));
-    ncclRecv(data => data, data; peer) |_, _| [0, 1] => |b| Ok(Call::receive(b, index("peer", peer)?, 0));
+    AllReduce: ncclAllReduce, ncclAllReduceConfig (input, output) [operator];
+    Broadcast: ncclBroadcast, ncclBroadcastConfig (input, output) [root];
+    Broadcast: ncclBcast (data) [root];
+    Reduce: ncclReduce, ncclReduceConfig (input, output) [operator root];
+    AllGather: ncclAllGather, ncclAllGatherConfig (input, output) [];
+    ReduceScatter: ncclReduceScatter, ncclReduceScatterConfig (input, output) [operator];
+    AllToAll: ncclAlltoAll, ncclAlltoAllConfig (input, output) [];
+    Gather: ncclGather, ncclGatherConfig (input, output) [root];
+    Scatter: ncclScatter, ncclScatterConfig (input, output) [root];
+    Send: ncclSend (data) [root];
+    Receive: ncclRecv (data) [root];
 }

@@ -1,10 +1,50 @@
-//! The part of NCCL's C API that PyTorch's distributed data parallel needs, on CUDA memory. The other
-//! functions that NCCL's clients import are exported too, and return an error that says they are missing.
+//! NCCL's C API. docs/nccl.md lists what differs, and include/nccl.h declares it.
 //!
 //! Each function is safe to call under the conditions that NCCL documents for it.
-#![allow(non_snake_case, clippy::missing_safety_doc)]
+
+/// Defines entry points, each with its `pnccl` twin. The body gives an [`Answer`](status::Answer), or a
+/// `Result<(), Failure>`, and no panic leaves it.
+macro_rules! export {
+    ($($(#[$attribute:meta])* fn $name:ident($($argument:ident: $type:ty),* $(,)?) $body:block)*) => {$(
+        twins! {
+            $(#[$attribute])*
+            fn $name($($argument: $type),*) -> std::ffi::c_int {
+                $crate::status::guard(stringify!($name), || $body)
+            }
+        }
+    )*};
+}
+
+macro_rules! twins {
+    ($(#[$attribute:meta])* fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block) => {
+        const _: () = {
+            $(#[$attribute])*
+            #[allow(clippy::too_many_arguments, reason = "the ABI sets them")]
+            unsafe fn shared($($argument: $type),*) -> $result $body
+
+            #[unsafe(export_name = stringify!($name))]
+            unsafe extern "C" fn plain($($argument: $type),*) -> $result {
+                // SAFETY: the conditions are the same.
+                unsafe { shared($($argument),*) }
+            }
+
+            #[unsafe(export_name = concat!("p", stringify!($name)))]
+            unsafe extern "C" fn profiled($($argument: $type),*) -> $result {
+                // SAFETY: as above.
+                unsafe { shared($($argument),*) }
+            }
+        };
+    };
+}
 
 mod calls;
-mod communicators;
-mod missing;
+mod config;
+mod ending;
+mod group;
+mod handle;
+mod making;
+mod memory;
+mod operators;
+mod queries;
 mod status;
+mod unsupported;

@@ -1,35 +1,61 @@
-//! Result codes, and the boundary that no panic crosses.
+//! Result codes, the last error, and the boundary that no panic crosses.
 
-use std::collections::BTreeSet;
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::cell::RefCell;
+use std::ffi::{CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
 
-use allring::ErrorKind;
+use allring::{ErrorKind, Logging};
 use allring_control::lock;
+use allring_log::{log, printable};
 
-/// 2.18.0, the release that added `ncclCommSplit`, which is the newest function that works here.
-const VERSION: c_int = 21_800;
+use crate::handle::Handle;
 
+/// 2.31.0, the release that added the collectives' `Config` forms.
+const VERSION: c_int = 23_100;
+
+const SUCCESS: c_int = 0;
 const CUDA_ERROR: c_int = 1;
 const SYSTEM_ERROR: c_int = 2;
 const INTERNAL_ERROR: c_int = 3;
 const INVALID_ARGUMENT: c_int = 4;
 const INVALID_USAGE: c_int = 5;
 const REMOTE_ERROR: c_int = 6;
+const IN_PROGRESS: c_int = 7;
+const TIMEOUT: c_int = 8;
 
-pub(crate) struct Failure(c_int, String);
+#[derive(Clone)]
+pub(crate) struct Failure {
+    code: c_int,
+    text: String,
+    /// Whether the `allring` crate has had its chance to log it.
+    logged: bool,
+}
+
+pub(crate) type Answer = Result<Progress, Failure>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Progress {
+    Done,
+    Pending,
+}
+
+impl From<()> for Progress {
+    fn from((): ()) -> Self {
+        Self::Done
+    }
+}
 
 impl Failure {
     pub(crate) fn argument(text: impl Into<String>) -> Self {
-        Self(INVALID_ARGUMENT, text.into())
+        Self { code: INVALID_ARGUMENT, text: text.into(), logged: false }
     }
 
     pub(crate) fn usage(text: impl Into<String>) -> Self {
-        Self(INVALID_USAGE, text.into())
+        Self { code: INVALID_USAGE, text: text.into(), logged: false }
     }
 
-    fn of(kind: ErrorKind, text: String) -> Self {
+    fn of(kind: ErrorKind, text: String, logged: bool) -> Self {
         let code = match kind {
             ErrorKind::Cuda => CUDA_ERROR,
             ErrorKind::System => SYSTEM_ERROR,
@@ -37,44 +63,72 @@ impl Failure {
             ErrorKind::Configuration | ErrorKind::Unsupported | ErrorKind::Mismatch => {
                 INVALID_USAGE
             }
+            ErrorKind::Timeout => TIMEOUT,
             _ => REMOTE_ERROR,
         };
-        Self(code, text)
+        Self { code, text, logged }
     }
 }
 
+/// Leaves out the caller's line, which is ours.
 impl From<allring::Error> for Failure {
     fn from(error: allring::Error) -> Self {
-        Self::of(error.kind(), format!("{} failed: {}", error.operation(), error.reason()))
+        let rank = error.rank().map(|rank| format!(" on rank {rank}")).unwrap_or_default();
+        Self::of(
+            error.kind(),
+            format!("{} failed{rank}: {}", error.operation(), error.reason()),
+            true,
+        )
     }
 }
 
 impl From<allring_plan::Fault> for Failure {
     fn from(fault: allring_plan::Fault) -> Self {
-        Self::of(fault.kind, fault.text)
+        Self::of(fault.kind, fault.text, false)
     }
 }
 
-static LAST_ERROR: Mutex<&CStr> = Mutex::new(c"");
+static LAST_ERROR: Mutex<String> = Mutex::new(String::new());
 
-/// Runs the body of an entry point, and returns its result code.
-pub(crate) fn guard(body: impl FnOnce() -> Result<(), Failure>) -> c_int {
-    // Callers keep the pointers that they are given, so each distinct text is kept for good.
-    static TEXTS: Mutex<BTreeSet<&CStr>> = Mutex::new(BTreeSet::new());
-    let panicked = |_| Err(Failure(INTERNAL_ERROR, "allring panicked".into()));
-    let Err(Failure(code, text)) = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(panicked)
-    else {
-        return 0;
-    };
-    let (text, mut texts) =
-        (CString::new(text.replace('\0', " ")).unwrap_or_default(), lock(&TEXTS));
-    let kept = texts.get(&*text).copied().unwrap_or_else(|| Box::leak(text.into_boxed_c_str()));
-    texts.insert(kept);
-    *lock(&LAST_ERROR) = kept;
-    code
+/// Turns an answer into its code, and keeps a failure's text.
+pub(crate) fn report(answer: Answer) -> c_int {
+    match answer {
+        Ok(Progress::Done) => SUCCESS,
+        Ok(Progress::Pending) => IN_PROGRESS,
+        Err(Failure { code, text, .. }) => {
+            *lock(&LAST_ERROR) = format!("allring: {}", printable(&text));
+            code
+        }
+    }
+}
+
+pub(crate) fn without_panic<T>(body: impl FnOnce() -> Result<T, Failure>) -> Result<T, Failure> {
+    let panicked =
+        |_| Err(Failure { code: INTERNAL_ERROR, text: "it panicked".into(), logged: false });
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(panicked)
+}
+
+/// Runs the body of the entry point `name`, and returns its result code.
+#[inline]
+pub(crate) fn guard<T: Into<Progress>>(
+    name: &str,
+    body: impl FnOnce() -> Result<T, Failure>,
+) -> c_int {
+    report(without_panic(body).map(Into::into).map_err(|mut failure| {
+        if !failure.logged {
+            failure.text = format!("{name}: {}", failure.text);
+            if allring_log::level_was_chosen() {
+                log!(Warn, Init, None, "{}", failure.text);
+            }
+        }
+        failure
+    }))
 }
 
 /// Stores a result where the caller asked for it.
+///
+/// # Safety
+/// `to` must be null or writable.
 pub(crate) unsafe fn give<T>(to: *mut T, value: T) -> Result<(), Failure> {
     if to.is_null() {
         return Err(Failure::argument("a pointer for a result is null"));
@@ -84,28 +138,55 @@ pub(crate) unsafe fn give<T>(to: *mut T, value: T) -> Result<(), Failure> {
     Ok(())
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ncclGetVersion(version: *mut c_int) -> c_int {
-    // SAFETY: the C caller vouches for the pointer.
-    guard(|| unsafe { give(version, VERSION) })
+pub(crate) fn index(name: &str, value: c_int) -> Result<usize, Failure> {
+    usize::try_from(value).map_err(|_| Failure::argument(format!("the {name} is {value}")))
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn ncclGetErrorString(code: c_int) -> *const c_char {
-    let text = match code {
-        0 => c"no error",
-        CUDA_ERROR => c"a CUDA call failed",
-        SYSTEM_ERROR => c"a system call failed",
-        INTERNAL_ERROR => c"internal error",
-        INVALID_ARGUMENT => c"invalid argument",
-        INVALID_USAGE => c"invalid usage",
-        REMOTE_ERROR => c"a rank failed or gave up",
-        _ => c"unknown result code",
-    };
-    text.as_ptr()
+export! {
+    fn ncclGetVersion(version: *mut c_int) {
+        // A bad variable is for init to report.
+        let _ = allring_log::ensure_configured();
+        // SAFETY: the C caller vouches for the pointer.
+        unsafe { give(version, VERSION) }
+    }
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn ncclGetLastError(_comm: *mut c_void) -> *const c_char {
-    lock(&LAST_ERROR).as_ptr()
+twins! {
+    fn ncclGetErrorString(code: c_int) -> *const c_char {
+        let text = match code {
+            SUCCESS => c"no error",
+            CUDA_ERROR => c"a CUDA call failed",
+            SYSTEM_ERROR => c"a system call failed",
+            INTERNAL_ERROR => c"internal error",
+            INVALID_ARGUMENT => c"invalid argument",
+            INVALID_USAGE => c"invalid usage",
+            REMOTE_ERROR => c"a rank failed or gave up",
+            IN_PROGRESS => c"still in progress",
+            TIMEOUT => c"timed out",
+            _ => c"unknown result code",
+        };
+        text.as_ptr()
+    }
+}
+
+twins! {
+    /// The text stays valid until the same thread asks again and finds that it has changed.
+    fn ncclGetLastError(_handle: Handle) -> *const c_char {
+        thread_local!(static COPY: RefCell<CString> = RefCell::default());
+        let text = CString::new(&**lock(&LAST_ERROR)).unwrap_or_default();
+        let keep = |copy: &RefCell<CString>| {
+            let mut copy = copy.borrow_mut();
+            if *copy != text {
+                *copy = text;
+            }
+            copy.as_ptr()
+        };
+        COPY.try_with(keep).unwrap_or(c"".as_ptr())
+    }
+}
+
+twins! {
+    fn ncclResetDebugInit() -> () {
+        guard("ncclResetDebugInit", || Ok(Logging::new().apply()?));
+    }
 }

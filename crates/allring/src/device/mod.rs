@@ -17,9 +17,10 @@ use proxy::Proxies;
 
 use crate::completion::{Completion, Finished};
 use crate::core::Core;
+use crate::error::Origin;
 use crate::job::Job;
 use crate::member::Member;
-use crate::{CancelToken, Outcome};
+use crate::{CancelToken, Communicator, Outcome};
 
 /// After a failure, how long to wait for the streams and for the cause.
 const GRACE: Duration = Duration::from_secs(2);
@@ -92,6 +93,10 @@ impl DeviceLane {
         }
     }
 
+    fn is_idle(&self) -> Result<bool, Fault> {
+        self.engine.is_idle().map(|idle| idle && self.engine.has_relayed_all())
+    }
+
     /// How many collectives the streams have passed without a failure.
     pub(crate) fn completed(&self) -> Result<u64, Fault> {
         self.engine.completed()
@@ -129,11 +134,22 @@ pub(crate) fn synchronize(core: &Core) -> Result<(), Cause> {
     let mut waiter = Waiter::new(core.member.crowded);
     loop {
         let mut lane = lock(lane);
-        let passed = lane.engine.is_idle().map(|idle| idle && lane.engine.has_relayed_all());
+        let passed = lane.is_idle();
         if let Some(outcome) = lane.outcome(passed) {
             return outcome;
         }
         drop(lane);
         waiter.after_poll(false, |_| {});
+    }
+}
+
+impl Communicator {
+    /// Whether the streams have passed every CUDA call made or replayed so far, so that
+    /// [`synchronize`](Self::synchronize) would not wait. It is `false` while another thread is making one.
+    pub fn is_synchronized(&self) -> bool {
+        let Ok(Some(core)) = self.core_if_made(Origin::caller("synchronize")) else { return true };
+        core.device
+            .as_ref()
+            .is_none_or(|lane| lane.try_lock().is_ok_and(|lane| lane.is_idle() != Ok(false)))
     }
 }

@@ -29,7 +29,7 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode, Failure> {
         None => {
             let this = [std::env::current_exe()?.into_os_string()];
             let program: Vec<_> = this.into_iter().chain(std::env::args_os().skip(1)).collect();
-            return crate::run::launch(size, &program, false);
+            return crate::run::launch(size, &program, &[], false);
         }
     };
     Ok(if right { ExitCode::SUCCESS } else { ExitCode::FAILURE })

@@ -32,6 +32,9 @@ pub(crate) struct Arguments {
     /// Number of ranks
     #[arg(short = 'n', long, value_name = "N", value_parser = crate::parse_ranks)]
     ranks: usize,
+    /// Replace NCCL with allring in the program
+    #[arg(long)]
+    nccl: bool,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     program: Vec<OsString>,
@@ -43,13 +46,15 @@ enum Event {
 }
 
 pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode, Failure> {
-    launch(arguments.ranks, &arguments.program, true)
+    let variables = if arguments.nccl { crate::preload::variables()? } else { Vec::new() };
+    launch(arguments.ranks, &arguments.program, &variables, true)
 }
 
 /// Runs `size` ranks of `program`, and returns the status of the first that fails.
 pub(crate) fn launch(
     size: usize,
     program: &[OsString],
+    variables: &[(&'static str, OsString)],
     labelled: bool,
 ) -> Result<ExitCode, Failure> {
     let reservation =
@@ -58,10 +63,11 @@ pub(crate) fn launch(
     forward_signals(events.clone())?;
     let mut ranks = Vec::new();
     for rank in 0..size {
+        let own = reservation.variables(rank, size).map(|(name, value)| (name, value.into()));
         match RankProcess::start(
             rank,
             program,
-            reservation.variables(rank, size),
+            own.into_iter().chain(variables.iter().cloned()),
             labelled,
             events.clone(),
         ) {

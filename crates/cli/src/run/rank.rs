@@ -51,7 +51,7 @@ impl RankProcess {
     pub(super) fn start(
         rank: usize,
         program: &[OsString],
-        variables: impl IntoIterator<Item = (&'static str, String)>,
+        variables: impl IntoIterator<Item = (&'static str, OsString)>,
         labelled: bool,
         events: Sender<Event>,
     ) -> io::Result<Self> {

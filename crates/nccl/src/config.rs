@@ -1,0 +1,136 @@
+//! The versioned structures that callers pass. Each is read as far as both the caller and we know it.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+
+use allring_log::{parse_switch, variable};
+
+use crate::status::Failure;
+
+const MAGIC: u32 = 0xcafe_beef;
+const UNSET: c_int = c_int::MIN;
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct Header {
+    size: usize,
+    magic: u32,
+    version: u32,
+}
+
+impl Header {
+    /// Returns the size of the caller's structure.
+    ///
+    /// # Safety
+    /// `start` must point to a header.
+    pub(crate) unsafe fn check(start: *const Self) -> Result<usize, Failure> {
+        // SAFETY: the caller vouches for the pointer.
+        let Self { size, magic, .. } = unsafe { start.read_unaligned() };
+        match magic == MAGIC && size >= size_of::<Self>() {
+            true => Ok(size),
+            false => Err(Failure::argument("the structure was not set up with its initialiser")),
+        }
+    }
+}
+
+/// Overwrites as much of `value` as the caller has given, which is nothing for a null pointer.
+///
+/// # Safety
+/// `T` must be plain data that starts with a header, and `from` must be null or as long as its header says.
+unsafe fn read<T>(from: *const T, mut value: T) -> Result<T, Failure> {
+    if !from.is_null() {
+        // SAFETY: the caller vouches for both.
+        unsafe {
+            let size = Header::check(from.cast())?.min(size_of::<T>());
+            (&raw mut value).cast::<u8>().copy_from_nonoverlapping(from.cast(), size);
+        }
+    }
+    Ok(value)
+}
+
+fn check_blocks([least, most]: [c_int; 2]) -> Result<(), Failure> {
+    match [least, most].iter().any(|&count| count != UNSET && count <= 0)
+        || most != UNSET && least > most
+    {
+        true => Err(Failure::argument("minCTAs and maxCTAs must be above zero, and in order")),
+        false => Ok(()),
+    }
+}
+
+/// The start of `ncclConfig_t`. The rest are hints for NCCL's own transports.
+#[repr(C)]
+pub(crate) struct Config {
+    header: Header,
+    blocking: c_int,
+    cluster_size: c_int,
+    blocks: [c_int; 2],
+}
+
+impl Config {
+    /// Checks a config, and says whether the communicator blocks. It does as `otherwise` if nothing says.
+    ///
+    /// # Safety
+    /// `config` must be null or as long as its header says.
+    pub(crate) unsafe fn is_blocking(
+        config: *const Self,
+        otherwise: bool,
+    ) -> Result<bool, Failure> {
+        let unset = Self {
+            header: Header::default(),
+            blocking: UNSET,
+            cluster_size: UNSET,
+            blocks: [UNSET; 2],
+        };
+        // SAFETY: the caller's requirements are the same.
+        let Self { blocking, blocks, .. } = unsafe { read(config, unset) }?;
+        check_blocks(blocks)?;
+        let chosen = match blocking {
+            UNSET => otherwise,
+            0 | 1 => blocking == 1,
+            _ => {
+                return Err(Failure::argument(format!(
+                    "the config's blocking is {blocking}, not 0 or 1"
+                )));
+            }
+        };
+        Ok(variable(&["ALLRING_COMM_BLOCKING", "NCCL_COMM_BLOCKING"], parse_switch)?
+            .unwrap_or(chosen))
+    }
+}
+
+/// `ncclCollConfig_t`.
+#[repr(C)]
+pub(crate) struct CallConfig {
+    header: Header,
+    extensions: *const c_void,
+    blocks: [c_int; 2],
+    block_hints: [c_int; 2],
+    algorithms: *const c_char,
+    forces_algorithms: c_int,
+    block_policy: c_int,
+    profiler_tag: u64,
+    launch_event: *const c_void,
+}
+
+impl CallConfig {
+    /// Refuses what is more than a hint.
+    ///
+    /// # Safety
+    /// `config` must be null or as long as its header says, and its text must be null or terminated.
+    #[inline]
+    pub(crate) unsafe fn check(config: *const Self) -> Result<(), Failure> {
+        // SAFETY: all zeros is a valid value, and the caller vouches for the rest.
+        let config = unsafe { read(config, Self { blocks: [UNSET; 2], ..std::mem::zeroed() }) }?;
+        // SAFETY: as above.
+        let selects = !config.algorithms.is_null()
+            && !unsafe { CStr::from_ptr(config.algorithms) }.is_empty();
+        if selects && config.forces_algorithms != 0 {
+            return Err(Failure::usage(
+                "allring has none of the algorithms that algSelection can force",
+            ));
+        }
+        if !config.launch_event.is_null() {
+            return Err(Failure::usage("allring does not provide launchCompletionEvent"));
+        }
+        check_blocks(config.blocks)
+    }
+}

@@ -1,0 +1,144 @@
+/* Each way of making and ending a communicator. */
+#include <pthread.h>
+
+#include "harness.h"
+
+static ncclConfig_t non_blocking(void) {
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  return config;
+}
+
+static void one_thread_drives_three_ranks(void) {
+  ncclComm_t comms[3], parts[3];
+  for (int grouped = 0; grouped < 2; grouped++) {
+    int data[3] = {1, 10, 100};
+    OK(ncclGroupStart());
+    if (!grouped) OK(ncclCommInitAll(comms, 3, NULL));
+    for (int at = 0; grouped && at < 3; at++) OK(ncclCommInitRank(&comms[at], 3, id, at));
+    OK(ncclGroupEnd());
+    OK(ncclGroupStart());
+    for (int at = 0; at < 3; at++) OK(ncclCommSplit(comms[at], at % 2, 0, &parts[at], NULL));
+    OK(ncclGroupEnd());
+    OK(ncclGroupStart());
+    for (int at = 0; at < 3; at++)
+      OK(ncclAllReduce(&data[at], &data[at], 1, ncclInt, ncclSum, parts[at], NULL));
+    OK(ncclGroupEnd());
+    CHECK(data[0] == 101 && data[1] == 10 && data[2] == 101);
+    OK(ncclGroupStart());
+    for (int at = 0; at < 3; at++) OK(ncclCommDestroy(comms[at]) || ncclCommAbort(parts[at]));
+    OK(ncclGroupEnd());
+  }
+}
+
+static void nothing_blocks(void) {
+  ncclConfig_t config = non_blocking();
+  ncclComm_t comm, part, rest = NULL;
+  CHECK(ncclCommInitRankScalable(&comm, size, rank, 1, &id, &config) == ncclInProgress);
+  OK(settle(comm));
+  check_members(comm, rank, 3, 3);
+
+  CHECK(ncclCommSplit(comm, rank == 2 ? NCCL_SPLIT_NOCOLOR : 7, -rank, &part, NULL) ==
+        ncclInProgress);
+  OK(settle(comm));
+  /* Rank 1 sends only after a call that rank 0 makes once its receive has returned. */
+  int word = 0;
+  if (rank == 0) {
+    CHECK(ncclRecv(&word, 1, ncclInt, 1, comm, NULL) == ncclInProgress);
+    check_members(part, 1, 2, 1);
+  } else if (rank == 1) {
+    check_members(part, 0, 2, 1);
+    word = 5;
+    CHECK(ncclSend(&word, 1, ncclInt, 0, comm, NULL) == ncclInProgress);
+  }
+  OK(settle(comm));
+  CHECK(rank == 2 ? part == NULL : word == 5);
+
+  if (rank > 0) {
+    CHECK(ncclCommShrink(comm, &(int){0}, 1, &rest, NULL, NCCL_SHRINK_DEFAULT) == ncclInProgress);
+    OK(settle(comm));
+    check_members(rest, rank - 1, 2, 3);
+  }
+  check_members(comm, rank, 3, 3);
+  CHECK(ncclCommFinalize(comm) == ncclInProgress);
+  OK(settle(comm));
+  OK(ncclCommDestroy(comm) || ncclCommDestroy(part) || ncclCommDestroy(rest));
+}
+
+static void* abort_soon(void* comm) {
+  for (int naps = 0; naps < 100; naps++) nap();
+  OK(ncclCommAbort(comm));
+  return NULL;
+}
+
+static void abort_ends_an_init_and_a_call(void) {
+  ncclConfig_t config = non_blocking();
+  ncclComm_t comms[2];
+  ncclResult_t state;
+  CHECK(ncclCommInitRankConfig(&comms[0], 2, id, 0, &config) == ncclInProgress);
+  OK(ncclCommGetAsyncError(comms[0], &state));
+  CHECK(state == ncclInProgress);
+  abort_soon(comms[0]);
+  CHECK(ncclCommInitRank(&comms[1], 2, id, 1) == ncclRemoteError && comms[1] == NULL);
+
+  pthread_t thread;
+  OK(ncclCommInitAll(comms, 2, NULL));
+  OK(ncclGroupStart());
+  OK(ncclBcast(&size, 1, ncclInt, 1, comms[0], NULL));
+  CHECK(pthread_create(&thread, NULL, abort_soon, comms[0]) == 0);
+  FAILS(ncclGroupEnd(), ncclRemoteError, "rank 0 aborted");
+  CHECK(pthread_join(thread, NULL) == 0);
+  OK(ncclCommDestroy(comms[1]));
+}
+
+static void survivors_carry_on(void) {
+  ncclComm_t comm = join(), rest, again;
+  int data = 1;
+  void* token;
+  OK(ncclCommRegister(comm, &data, sizeof data, &token));
+  ncclResult_t result = ncclAllReduce(&data, &data, 1, ncclInt, ncclMax, comm, NULL);
+  if (rank == 1) raise(SIGKILL);
+  while (result == ncclSuccess)
+    result = ncclAllReduce(&data, &data, 1, ncclInt, ncclMax, comm, NULL);
+  FAILS(result, ncclRemoteError, "rank 1 (pid");
+  FAILS(settle(comm), ncclRemoteError, "rank 1 (pid");
+  OK(ncclCommDeregister(comm, token));
+  OK(ncclCommShrink(comm, &(int){1}, 1, &rest, NULL, NCCL_SHRINK_ABORT));
+  OK(ncclCommAbort(comm));
+  check_members(rest, rank / 2, 2, 2);
+
+  /* So that neither rank revokes a call that the other is still in. */
+  OK(ncclCommShrink(rest, NULL, 0, &again, NULL, NCCL_SHRINK_DEFAULT));
+  OK(ncclCommRevoke(rest, NCCL_REVOKE_DEFAULT));
+  OK(settle(rest));
+  FAILS(ncclBcast(&data, 1, ncclInt, 0, rest, NULL), ncclRemoteError, "revoked");
+  FAILS(ncclCommFinalize(rest), ncclInvalidUsage, "revoked");
+  OK(ncclCommSplit(rest, 0, -rank, &comm, NULL));
+  check_members(comm, 1 - rank / 2, 2, 2);
+  OK(ncclCommDestroy(rest) || ncclCommDestroy(again) || ncclCommDestroy(comm));
+}
+
+static void a_mismatch_shows_both_calls(void) {
+  const ncclComm_t comm = join();
+  float data[3] = {0};
+  FAILS(ncclAllReduce(data, data, 2 + rank, ncclFloat, ncclSum, comm, NULL), ncclInvalidUsage,
+        "rank 0 called #1 all-reduce(2 x f32, sum), but rank 1 called #1 all-reduce(3 x f32, sum)");
+  OK(ncclCommAbort(comm));
+}
+
+static void variables_set_blocking_and_the_deadline(void) {
+  ncclComm_t comm;
+  CHECK(setenv("NCCL_COMM_BLOCKING", "0", 1) == 0 && setenv("ALLRING_TIMEOUT", "300ms", 1) == 0);
+  CHECK(ncclCommInitRank(&comm, 2, id, 0) == ncclInProgress);
+  FAILS(settle(comm), (ncclResult_t)8, "timed out");
+  OK(ncclCommDestroy(comm));
+}
+
+int main(void) {
+  run_ranks(1, -1, one_thread_drives_three_ranks);
+  run_ranks(3, -1, nothing_blocks);
+  run_ranks(1, -1, abort_ends_an_init_and_a_call);
+  run_ranks(3, 1, survivors_carry_on);
+  run_ranks(2, -1, a_mismatch_shows_both_calls);
+  run_ranks(1, -1, variables_set_blocking_and_the_deadline);
+}

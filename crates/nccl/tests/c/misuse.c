@@ -1,0 +1,102 @@
+/* Bad arguments are error codes, and leave the communicator working. */
+#include "harness.h"
+
+#define REFUSED(call, text) FAILS(call, ncclInvalidArgument, text)
+
+/* Our header leaves out what is not provided. */
+#ifdef ALLRING_UNSET_2
+ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags);
+#endif
+
+static void bad_init(void) {
+  ncclComm_t comm = (ncclComm_t)&id;
+  ncclConfig_t blank = {0}, config = NCCL_CONFIG_INITIALIZER;
+  REFUSED(ncclGetUniqueId(NULL), "null");
+  REFUSED(ncclGetVersion(NULL), "ncclGetVersion: a pointer for a result is null");
+  REFUSED(ncclCommInitRank(NULL, 1, id, 0), "null");
+  REFUSED(ncclCommInitRank(&comm, 1, (ncclUniqueId){{0}}, 0), "not an allring unique id");
+  CHECK(comm == NULL);
+  REFUSED(ncclCommInitRank(&comm, 2, id, 2), "rank 2 does not exist");
+  REFUSED(ncclCommInitRank(&comm, -1, id, 0), "the size is -1");
+  REFUSED(ncclCommInitAll(&comm, INT_MAX, NULL), "at most 4096");
+  REFUSED(ncclCommInitRankScalable(&comm, 1, 0, 0, &id, NULL), "at least one id");
+  REFUSED(ncclCommInitRankConfig(&comm, 1, id, 0, &blank), "initialiser");
+  config.blocking = 2;
+  REFUSED(ncclCommInitRankConfig(&comm, 1, id, 0, &config), "blocking is 2");
+  config.blocking = 1, config.minCTAs = 8, config.maxCTAs = 4;
+  REFUSED(ncclCommInitRankConfig(&comm, 1, id, 0, &config), "maxCTAs");
+}
+
+static void bad_calls(ncclComm_t comm) {
+  int data[8] = {0};
+  ncclComm_t made;
+  ncclRedOp_t op;
+  REFUSED(ncclAllReduce(data, data, 1, ncclInt, ncclSum, NULL, NULL), "null or destroyed");
+  REFUSED(ncclAllReduce(data, data, 1, ncclNumTypes, ncclSum, comm, NULL), "no type 12");
+  REFUSED(ncclAllReduce(data, data, 1, (ncclDataType_t)-1, ncclSum, comm, NULL), "no type -1");
+  REFUSED(ncclAllReduce(data, data, 1, ncclInt, ncclNumOps, comm, NULL), "no operator 5");
+  REFUSED(ncclAllReduce(data, data + 1, 2, ncclInt, ncclSum, comm, NULL), "overlap");
+  REFUSED(ncclAllGather(data + 1, data, 2, ncclInt, comm, NULL), "overlap");
+  REFUSED(ncclAllReduce(NULL, data, 1, ncclInt, ncclSum, comm, NULL), "input is null");
+  REFUSED(ncclAllGather(data, data, SIZE_MAX / 2 + 1, ncclInt, comm, NULL), "larger than memory");
+  REFUSED(ncclBcast(data, 1, ncclInt, 2, comm, NULL), "rank 2 does not exist");
+  REFUSED(ncclSend(data, 1, ncclInt, -1, comm, NULL), "is -1");
+  REFUSED(ncclCommSplit(comm, -2, 0, &made, NULL), "colour is -2");
+  REFUSED(ncclCommShrink(comm, &rank, 1, &made, NULL, NCCL_SHRINK_ABORT), "cannot exclude rank 0");
+  REFUSED(ncclCommRevoke(comm, 1), "flags");
+  REFUSED(ncclRedOpCreatePreMulSum(&op, data, ncclInt, (ncclScalarResidence_t)2, comm),
+          "residence");
+  OK(ncclRedOpCreatePreMulSum(&op, data, ncclInt, ncclScalarHostImmediate, comm));
+  REFUSED(ncclAllReduce(data, data, 1, ncclFloat, op, comm, NULL), "the scalar is i32");
+  OK(ncclRedOpDestroy(op, comm));
+  REFUSED(ncclRedOpDestroy(op, comm), "no operator");
+  FAILS(ncclCommSuspend(comm, 1), ncclInvalidUsage, "ncclCommSuspend: allring does not provide");
+#if NCCL_VERSION_CODE >= 23100
+  ncclCollConfig_t config = NCCL_COLLCONFIG_INITIALIZER;
+  config.algSelection = "NVLS";
+  FAILS(ncclAllGatherConfig(data, data, 1, ncclInt, comm, NULL, &config), ncclInvalidUsage,
+        "algSelection");
+#endif
+
+  FAILS(ncclGroupEnd(), ncclInvalidUsage, "no group is open");
+  OK(ncclGroupStart());
+  OK(ncclBcast(data, 1, ncclInt, 0, comm, NULL));
+  REFUSED(ncclBcast(data, 1, ncclInt, 9, comm, NULL), "rank 9");
+  REFUSED(ncclGroupEnd(), "rank 9");
+}
+
+static void memory(ncclComm_t comm) {
+  void *start, *found, *token;
+  ncclWindow_t window;
+  OK(ncclMemAlloc(&start, 5000));
+  memset(start, 1, 5000);
+  OK(ncclCommRegister(comm, start, 5000, &token));
+  OK(ncclCommWindowRegister(comm, start, 5000, &window, NCCL_WIN_COLL_SYMMETRIC));
+  OK(ncclAllReduce(start, start, 5000, ncclUint8, ncclSum, comm, NULL));
+  OK(ncclWinGetUserPtr(comm, window, &found));
+  CHECK(found == start && ((char*)start)[4999] == 2);
+  OK(ncclCommDeregister(comm, token) || ncclCommWindowDeregister(comm, window));
+  REFUSED(ncclCommWindowDeregister(comm, window), "not registered");
+  OK(ncclMemFree(start) || ncclMemFree(NULL));
+  REFUSED(ncclMemFree(start), "already free");
+}
+
+static void body(void) {
+  int number;
+  if (rank == 0) bad_init();
+  const ncclComm_t comm = join();
+  if (rank == 0) bad_calls(comm);
+  check_members(comm, rank, 2, 1);
+  memory(comm);
+  OK(ncclGetVersion(&number));
+  CHECK(number == NCCL_VERSION(2, 31, 0) &&
+        strcmp(pncclGetErrorString(ncclSuccess), "no error") == 0);
+  OK(ncclCommDestroy(comm));
+  REFUSED(ncclCommCount(comm, &number), "null or destroyed");
+  REFUSED(ncclCommDestroy(comm), "null or destroyed");
+  REFUSED(ncclCommAbort(comm), "null or destroyed");
+  OK(ncclCommDestroy(NULL) || ncclCommAbort(NULL) || ncclCommFinalize(NULL) ||
+     ncclCommRevoke(NULL, 0));
+}
+
+int main(void) { run_ranks(2, -1, body); }
