@@ -37,6 +37,9 @@ pub struct Membership {
     gone: Vec<Option<Departure>>,
     /// Those that were ever silent, whatever became of them later.
     disowned: BTreeSet<Rank>,
+    /// Whether any peer has spoken, and whether this rank has ever missed a heartbeat of its own.
+    has_heard: bool,
+    has_overslept: bool,
     revoked: BTreeSet<GroupId>,
     /// In the order learned, which a new neighbour must keep: a rank's reason comes before its exit.
     facts: Vec<Fact>,
@@ -57,6 +60,8 @@ impl Membership {
             peer_timeout,
             gone,
             disowned,
+            has_heard: false,
+            has_overslept: false,
             revoked,
             facts,
             neighbours,
@@ -82,6 +87,8 @@ impl Membership {
             Some(how) if how == Departure::Refused || self.disowned.contains(&rank) => {
                 Standing::Silent
             }
+            // It may have given us up and carried on, with no line on which to tell us.
+            Some(Departure::Vanished) if self.has_overslept || !self.has_heard => Standing::Silent,
             Some(_) => Standing::Exited,
         }
     }
@@ -98,6 +105,7 @@ impl Membership {
         let overslept =
             now.saturating_sub(self.next_beat.saturating_add(self.peer_timeout / BEATS));
         self.neighbours.values_mut().for_each(|heard| *heard = now.min(*heard + overslept));
+        self.has_overslept |= !overslept.is_zero();
         self.now = now;
         if now >= self.next_beat {
             self.next_beat = now.saturating_add(self.peer_timeout / BEATS);
@@ -113,6 +121,7 @@ impl Membership {
         if let Some(heard) = self.neighbours.get_mut(&from) {
             *heard = self.now;
         }
+        self.has_heard = true;
         let disowned = self.disowned.contains(&from);
         match note {
             // A rank that we gave up on must hear so, and has no say about others.
@@ -180,4 +189,24 @@ impl Membership {
 
 fn is_goodbye(from: Rank, note: &Note) -> bool {
     *note == Note::Fact(Fact::Gone { rank: from, how: Departure::Left })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rank_that_was_out_of_touch_does_not_take_a_vanished_peer_for_exited() {
+        let standing = |heard: bool, asleep_for: u64| {
+            let mut membership = Membership::new(0, 3, Duration::from_secs(6));
+            if heard {
+                membership.receive(1, &Note::Pong);
+            }
+            membership.tick(Duration::from_secs(asleep_for));
+            membership.announce(Fact::Gone { rank: 2, how: Departure::Vanished });
+            membership.standing(2)
+        };
+        assert_eq!(standing(true, 1), Standing::Exited);
+        assert_eq!([standing(false, 1), standing(true, 60)], [Standing::Silent; 2]);
+    }
 }

@@ -66,9 +66,10 @@ fn only_victims_are_blamed(record: &Record) -> Result<(), String> {
     Ok(())
 }
 
-/// They are a majority, unless init failed on some.
+/// They are a majority. After a fault in init some may have given up, or be unable to tell an exit from
+/// silence.
 fn the_unharmed_carry_on(record: &Record) -> Result<(), String> {
-    let all_joined = record.unharmed().all(|rank| !record.failed_in(rank, Stage::Init));
+    let all_joined = record.faults.iter().all(|fault| fault.stage != Stage::Init);
     match record.unharmed().find(|&rank| all_joined && record.failed_in(rank, Stage::Shrink)) {
         Some(rank) => Err(format!("rank {rank} was unharmed, and did not survive")),
         None => Ok(()),
