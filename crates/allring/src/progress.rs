@@ -34,7 +34,9 @@ pub(crate) fn enrol(core: &Arc<Core>) {
 fn try_to_enrol(core: &Arc<Core>) -> std::io::Result<()> {
     let mut roll = lock(&ROLL);
     if roll.running_in != Some(std::process::id()) {
-        std::mem::forget(std::mem::take(&mut roll.cores));
+        if roll.running_in.is_some() {
+            std::mem::forget(std::mem::take(&mut roll.cores));
+        }
         std::thread::Builder::new().name("allring-progress".into()).spawn(run)?;
         roll.running_in = Some(std::process::id());
     }
