@@ -1,0 +1,30 @@
+//! Notes from peers, as the membership takes them.
+#![no_main]
+
+use std::time::Duration;
+
+use allring_control::membership::{Effect, Membership};
+use allring_control::wire::{Fact, Note};
+use allring_fuzz::decode_each;
+
+const SIZE: usize = 6;
+const RANK: usize = 2;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let (mut membership, mut now) =
+        (Membership::new(RANK, SIZE, Duration::from_millis(600)), Duration::ZERO);
+    for (from, pause, note) in decode_each::<(u8, u8, Note)>(bytes) {
+        now += Duration::from_millis(pause.into());
+        membership.tick(now);
+        // The handshake has checked the sender's rank.
+        membership.receive((RANK + 1 + usize::from(from) % (SIZE - 1)) % SIZE, &note);
+        assert!(membership.next_tick() > now);
+        for effect in membership.take_effects() {
+            match effect {
+                Effect::Send(peer, _) => assert!(peer < SIZE && peer != RANK),
+                Effect::Learn(Fact::Gone { rank, .. }) => assert!(rank < SIZE),
+                Effect::Learn(Fact::Revoked { .. }) => {}
+            }
+        }
+    }
+});

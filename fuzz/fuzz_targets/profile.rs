@@ -1,0 +1,12 @@
+//! The profile on a peer's card, as a real rank's init reads it.
+#![no_main]
+
+use allring::ErrorKind::{Configuration, Protocol};
+use allring_fuzz::Pair;
+
+libfuzzer_sys::fuzz_target!(|profile: &[u8]| {
+    if let Err(error) = Pair::meet(profile.to_vec()) {
+        assert!(matches!(error.kind(), Configuration | Protocol), "{error}");
+        assert!(error.peers().contains(&1), "{error}");
+    }
+});

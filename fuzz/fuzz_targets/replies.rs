@@ -1,0 +1,46 @@
+//! Frames to a joining rank, from a rendezvous that holds the secret. The rank goes no further than the
+//! roster, so it never dials an address that the fuzzer made up.
+#![no_main]
+
+use std::net::{Shutdown, TcpListener};
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use allring_control::handshake::{Acceptor, Secret};
+use allring_control::wire::Verdict;
+use allring_control::{Application, Ticket};
+use allring_fuzz::{FramedSocket, pieces};
+
+static LISTENER: LazyLock<TcpListener> =
+    LazyLock::new(|| TcpListener::bind("127.0.0.1:0").unwrap());
+
+fn serve(ticket: &Ticket, replies: &[u8]) -> FramedSocket {
+    let secret = Secret(ticket.to_bytes()[32..64].try_into().unwrap());
+    let mut socket = FramedSocket::new(LISTENER.accept().unwrap().0);
+    let (mut acceptor, challenge) = Acceptor::new(secret, [1; 16]);
+    socket.send(&challenge).unwrap();
+    acceptor.read_hello(&socket.receive().unwrap()).unwrap();
+    socket.send(&acceptor.welcome(Verdict::Granted)).unwrap();
+    let _ = pieces(replies).try_for_each(|reply| socket.send(reply));
+    let _ = socket.0.shutdown(Shutdown::Write);
+    socket
+}
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let ticket = Ticket::at(LISTENER.local_addr().unwrap(), Some("key"));
+    let application = Application {
+        ticket,
+        rank: 1,
+        size: 2,
+        ip: None,
+        host_id: None,
+        profile: Ok(Vec::new()),
+        timeout: Duration::MAX,
+        cancelled: &|| false,
+    };
+    std::thread::scope(|threads| {
+        let server = threads.spawn(|| serve(&ticket, bytes));
+        assert!(application.meet().ok().is_none_or(|meeting| meeting.cards.len() == 2));
+        server.join().unwrap();
+    });
+});

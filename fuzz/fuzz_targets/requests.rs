@@ -1,0 +1,30 @@
+//! Frames to a real rendezvous, from two ranks that hold the secret.
+#![no_main]
+
+use std::io;
+use std::net::{Ipv4Addr, TcpStream};
+
+use allring_control::Ticket;
+use allring_control::handshake::{Dialled, Dialler, Secret};
+use allring_control::wire::Purpose;
+use allring_fuzz::{FramedSocket, pieces};
+
+fn dial(ticket: &Ticket) -> io::Result<FramedSocket> {
+    let secret = Secret(ticket.to_bytes()[32..64].try_into().unwrap());
+    let mut socket = FramedSocket::new(TcpStream::connect(ticket.address())?);
+    let mut dialler = Dialler::new(secret, [2; 16], Purpose::Rendezvous);
+    while let Dialled::Send(hello) = dialler.read(&socket.receive()?)? {
+        socket.send(&hello)?;
+    }
+    Ok(socket)
+}
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let (ticket, rendezvous) = Ticket::issue(Ipv4Addr::LOCALHOST.into()).unwrap();
+    let mut ranks = [dial(&ticket).unwrap(), dial(&ticket).unwrap()];
+    for (index, frame) in pieces(bytes).enumerate() {
+        let _ = ranks[index % 2].send(frame);
+    }
+    // It reads what has come before it stops.
+    drop(rendezvous);
+});

@@ -1,0 +1,23 @@
+//! What the fuzz targets share. Every socket here is one that the target made, on loopback.
+
+mod pair;
+mod socket;
+
+pub use pair::{Pair, honest_profile};
+use serde::de::DeserializeOwned;
+pub use socket::{FramedSocket, SECRET, tcp_pair};
+
+/// The value at the start of each piece of `bytes` that has one. A piece follows a byte with its length.
+pub fn decode_each<T: DeserializeOwned>(bytes: &[u8]) -> impl Iterator<Item = T> {
+    pieces(bytes).filter_map(|piece| allring_control::wire::decode(piece).ok())
+}
+
+/// Cuts `bytes` into pieces, each of which follows a byte with its length.
+pub fn pieces(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let (&len, rest) = bytes.split_first()?;
+        let piece;
+        (piece, bytes) = rest.split_at(rest.len().min(len.into()));
+        Some(piece)
+    })
+}

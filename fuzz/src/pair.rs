@@ -1,0 +1,46 @@
+//! A job of two ranks: rank 0 is a real communicator, and the target plays rank 1.
+
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use allring::{Algorithm, Communicator, LogLevel, Logging, Options, Transport, UniqueId};
+use allring_control::{Application, Endpoint, Group, Ticket, wire};
+use allring_cuda::GpuInfo;
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The profile of a rank with no options set.
+pub fn honest_profile() -> Vec<u8> {
+    wire::encode(&(None::<Transport>, None::<Algorithm>, true, None::<GpuInfo>))
+}
+
+pub struct Pair {
+    pub comm: Communicator,
+    pub rogue: Group,
+    _endpoint: Endpoint,
+}
+
+impl Pair {
+    /// Fails if rank 0 refuses rank 1's `profile`.
+    pub fn meet(profile: Vec<u8>) -> allring::Result<Self> {
+        Logging::new().level(LogLevel::None).apply()?;
+        let (ticket, _rendezvous) = Ticket::issue(Ipv4Addr::LOCALHOST.into()).unwrap();
+        let rogue = std::thread::spawn(move || {
+            let application = Application {
+                ticket,
+                rank: 1,
+                size: 2,
+                ip: None,
+                host_id: None,
+                profile: Ok(profile),
+                timeout: TIMEOUT,
+                cancelled: &|| false,
+            };
+            Endpoint::start(application.meet().unwrap(), TIMEOUT).unwrap()
+        });
+        let id = UniqueId::from_bytes(&ticket.to_bytes())?;
+        let comm = Communicator::new_with(&id, 0, 2, &Options::new().timeout(TIMEOUT));
+        let endpoint = rogue.join().unwrap();
+        Ok(Self { comm: comm?, rogue: endpoint.world(), _endpoint: endpoint })
+    }
+}
