@@ -7,7 +7,7 @@ use std::error::Error;
 use std::io::{Read, Write};
 use std::process::{Command, Stdio};
 
-use allring::{Communicator, ErrorKind, Op, Options, UniqueId};
+use allring::{Algorithm, Communicator, ErrorKind, Op, Options, UniqueId};
 
 const RANKS: usize = 4;
 const FEATURES: usize = 16;
@@ -99,7 +99,8 @@ fn launch(victim: usize, options: &Options) -> Result<Vec<String>, Box<dyn Error
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let options = Options::new().interfaces("lo");
+    // Any algorithm works. With this one a kill often leaves a step done on only some ranks.
+    let options = Options::new().interfaces("lo").algorithm(Algorithm::Doubling);
     let variable = |name| std::env::var(name).ok()?.parse::<usize>().ok();
     if let (Some(rank), Some(victim)) = (variable("SURVIVE_RANK"), variable("SURVIVE_VICTIM")) {
         let mut id = [0; 128];
