@@ -31,7 +31,7 @@ run_tests() {
   # shellcheck disable=SC2016
   "$program" --ignored --list "$@" | sed -n 's/: test$//p' | xargs -P "${JOBS:-4}" -n 1 bash -c '
     if output=$("$0" --ignored --nocapture --exact "$1" 2>&1); then
-      echo "ok $1 (${SECONDS} s)"; grep " after " <<<"$output" || true
+      echo "ok $1 (${SECONDS} s)"; grep -E "^[A-Z].*\): .* after " <<<"$output" || true
     else
       echo "FAILED $1: $output"; exit 1
     fi' "$program"

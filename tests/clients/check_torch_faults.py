@@ -16,18 +16,30 @@ CAUSES = {
 RANK = ["sh", "-c", '"$@"; echo "status $?"', "sh", sys.executable]
 
 
-def check(fault, blocking):
+def check(fault, blocking, style):
     script = Path(__file__).with_name("torch_fault.py")
     # PyTorch's watchdog otherwise lingers for a minute, to write a dump.
     variables = {"TORCH_NCCL_BLOCKING_WAIT": blocking, "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100"}
     output = subprocess.run(
-        [sys.argv[1], "run", "--nccl", "-n", "2", "--", *RANK, script, fault],
+        [
+            "timeout",
+            "60",
+            sys.argv[1],
+            "run",
+            "--nccl",
+            "-n",
+            "2",
+            "--",
+            *RANK,
+            script,
+            fault,
+            style,
+        ],
         env=os.environ | variables,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        timeout=90,
-        check=True,
+        check=False,
     ).stdout
     own = "\n".join(line for line in output.splitlines() if line.startswith("[0]"))
     named = re.search(rf"(\d{{4}}-\S+Z) .*allring WARN .*{CAUSES[fault]}", own)
@@ -36,9 +48,10 @@ def check(fault, blocking):
     assert blocking == "0" or re.search(rf"raised: (?s:.*){CAUSES[fault]}", own), output
     faulted = float(re.search(r"fault at (\S+)", output)[1])
     delay = datetime.fromisoformat(named[1]).timestamp() - faulted
-    return f"{fault}, blocking wait {blocking}: named after {delay:.3f} s, exit status {status[1]}"
+    return f"{fault}, {style}, blocking wait {blocking}: named after {delay:.3f} s, exit status {status[1]}"
 
 
 with ThreadPoolExecutor() as pool:
-    for run in [pool.submit(check, fault, blocking) for fault in CAUSES for blocking in "01"]:
+    ways = [("0", "sync"), ("1", "sync"), ("1", "async")]
+    for run in [pool.submit(check, fault, *way) for fault in CAUSES for way in ways]:
         print(run.result())

@@ -34,6 +34,8 @@ def all_to_all():
     received = filled(1000 * SIZE, -1)
     dist.all_to_all_single(received, (10 * RANK + ranks).repeat_interleave(1000))
     assert torch.equal(received, (10 * ranks + RANK).repeat_interleave(1000))
+    dist.all_to_all_single(received, received)
+    assert torch.equal(received, (10 * RANK + ranks).repeat_interleave(1000))
     received = filled(TOTAL, -1)
     dist.all_to_all_single(received, filled(RANK * SIZE, RANK), [*range(SIZE)], [RANK] * SIZE)
     assert torch.equal(received, ranks.repeat_interleave(ranks.long()))

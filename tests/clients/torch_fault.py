@@ -20,7 +20,8 @@ for step in range(3):
             os.kill(os.getpid(), signal.SIGKILL)
         gradient = gradient[1:]
     try:
-        dist.all_reduce(gradient)
+        if work := dist.all_reduce(gradient, async_op=sys.argv[2] == "async"):
+            work.wait()
     except dist.DistError as error:
         sys.exit(f"raised: {error}")
     optimiser.step()

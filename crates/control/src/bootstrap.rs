@@ -68,7 +68,13 @@ impl Application<'_> {
             let blamed = if fault.ranks.is_empty() { vec![self.rank] } else { fault.ranks.clone() };
             connection
                 .send(&encode(&Request::Quit(Fault::new(fault.kind, text).blaming(blamed))), None);
-            rendezvous.iter().for_each(|hosted| hosted.linger(self.cancelled));
+            if let Some(hosted) = &rendezvous {
+                // The error waits until we have lingered, and the user should not.
+                if fault.kind == ErrorKind::PeerLost {
+                    log!(Warn, Bootstrap, self.rank, "init failed: {fault}");
+                }
+                hosted.linger(self.cancelled);
+            }
         })
     }
 }

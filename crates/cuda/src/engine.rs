@@ -160,6 +160,8 @@ impl Engine {
     ) -> Result<Launch, Fault> {
         let Site { gpu, gpus, .. } = &self.site;
         let _current = gpu.enter()?;
+        // SAFETY: the caller vouches for the stream.
+        let captured = unsafe { is_capturing(stream.cast()) }?;
         let mut plain = true;
         for call in &calls {
             let mut involved =
@@ -176,11 +178,9 @@ impl Engine {
             for (name, address) in
                 [("input", call.input), ("output", call.output), ("scalar", scalar)]
             {
-                plain &= address == 0 || inspect(name, address)?;
+                plain &= address == 0 || inspect(name, address, captured)?;
             }
         }
-        // SAFETY: the caller vouches for the stream.
-        let captured = unsafe { is_capturing(stream.cast()) }?;
         Ok(Launch { calls, plain, stream, captured, plan: None, gates: 0, at_gate: false })
     }
 

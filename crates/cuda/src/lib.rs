@@ -24,7 +24,7 @@ mod watchdog;
 
 pub use engine::{DeviceCall, Engine, Launch, Limits, Port, Step};
 pub use gpu::{Gpu, GpuInfo, current_device, device_count};
-pub use memory::is_cuda_memory;
+pub use memory::{StreamCopy, is_pageable};
 pub use order::Event;
 pub use pairs::PipePort;
 pub use relay::{RelayPort, RelayedCall};

@@ -63,17 +63,73 @@ impl<T> Drop for Pinned<T> {
     }
 }
 
-/// Whether kernels can use `pointer`: device, managed or pinned memory. The driver must be loaded.
-pub fn is_cuda_memory(pointer: *const c_void) -> bool {
-    !pointer.is_null() && attributes(pointer as u64).is_ok_and(|(kind, _)| kind != 0)
+/// Whether `pointer` is to pageable host memory. The driver must be loaded.
+pub fn is_pageable(pointer: *const c_void) -> bool {
+    attributes(pointer as u64).is_ok_and(|(kind, _)| kind == 0) && is_readable(pointer as u64)
+}
+
+/// The driver does not know what a graph allocates until it runs, but the host cannot read that either.
+fn is_readable(address: u64) -> bool {
+    let (word, no_time) = (address & !3, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+    // SAFETY: the kernel only reads the word, and reports a fault as an error.
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_futex,
+            word,
+            libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG,
+            0x5a17_c3e9,
+            &no_time,
+        )
+    };
+    result == 0 || std::io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT)
 }
 
 /// Fails unless the GPU can use `pointer`. Returns whether it is a plain allocation, the only kind that
 /// peer access between contexts covers.
-pub(crate) fn inspect(name: &str, pointer: u64) -> Result<bool, Fault> {
+pub(crate) fn inspect(name: &str, pointer: u64, captured: bool) -> Result<bool, Fault> {
     match attributes(pointer)? {
-        (0, _) => Err(Fault::invalid(format!("the {name} ({pointer:#x}) is not CUDA memory"))),
+        (0, _) if !captured || is_readable(pointer) => {
+            Err(Fault::invalid(format!("the {name} ({pointer:#x}) is not CUDA memory")))
+        }
         (_, plain) => Ok(plain),
+    }
+}
+
+/// A copy of CUDA memory that is made, and freed, in the order of a stream.
+pub struct StreamCopy {
+    gpu: &'static Gpu,
+    start: u64,
+    stream: usize,
+}
+
+impl StreamCopy {
+    /// # Safety
+    /// The stream must be valid until this is dropped, and `from` readable for `bytes` when it gets there.
+    pub unsafe fn new(
+        gpu: &'static Gpu,
+        from: *const c_void,
+        bytes: usize,
+        stream: *mut c_void,
+    ) -> Result<Self, Fault> {
+        let (_current, mut start) = (gpu.enter()?, 0);
+        // SAFETY: the caller's requirements are the same, and the copy has room.
+        unsafe {
+            cu!(cuMemAllocAsync(&mut start, bytes, stream.cast()))?;
+            let copy = Self { gpu, start, stream: stream as usize };
+            cu!(cuMemcpyAsync(start, from as u64, bytes, stream.cast())).map(|()| copy)
+        }
+    }
+
+    pub fn start(&self) -> *const c_void {
+        self.start as _
+    }
+}
+
+impl Drop for StreamCopy {
+    fn drop(&mut self) {
+        let _current = self.gpu.enter();
+        // SAFETY: the allocation is ours, and `new`'s caller vouches for the stream.
+        let _ = unsafe { sys::cuMemFreeAsync(self.start, self.stream as _) };
     }
 }
 

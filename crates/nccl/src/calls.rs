@@ -4,7 +4,9 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 
 use allring::{Buffers, Call};
-use allring_cuda::is_cuda_memory;
+use allring_cuda::{Gpu, StreamCopy, is_pageable};
+
+use allring_plan::Fault;
 
 use crate::config::CallConfig;
 use crate::group::{self, Posted};
@@ -62,9 +64,32 @@ impl Kind {
 /// The pointers of an empty call may be anything, so it goes where the call before it did.
 fn is_on_host(member: &Member, pointers: [*const c_void; 2], count: usize) -> bool {
     if member.device.is_some() && count > 0 {
-        member.on_host.store(!pointers.into_iter().any(is_cuda_memory), Relaxed);
+        let mut given = pointers.into_iter().filter(|pointer| !pointer.is_null());
+        member.on_host.store(given.all(is_pageable), Relaxed);
     }
     member.on_host.load(Relaxed)
+}
+
+/// A copy of an input, and where it starts.
+///
+/// # Safety
+/// `from` must be readable for `bytes`, and `stream` valid for as long as the copy.
+unsafe fn copy(
+    from: *const c_void,
+    bytes: usize,
+    device: Option<usize>,
+    stream: *mut c_void,
+) -> Result<(*const c_void, Box<dyn Send>), Fault> {
+    if let Some(device) = device {
+        // SAFETY: the caller's requirements are the same.
+        let copy = unsafe { StreamCopy::new(Gpu::get(device)?, from, bytes, stream) }?;
+        return Ok((copy.start(), Box::new(copy)));
+    }
+    let mut copy = Vec::<u8>::new();
+    copy.try_reserve_exact(bytes).map_err(|error| Fault::system("copying the input", error))?;
+    // SAFETY: as above, and there is room.
+    unsafe { copy.as_mut_ptr().copy_from_nonoverlapping(from.cast(), bytes) };
+    Ok((copy.as_ptr().cast(), Box::new(copy)))
 }
 
 impl Arguments {
@@ -90,6 +115,14 @@ impl Arguments {
         let used = |start: *const c_void, len| if len == 0 { std::ptr::null() } else { start };
         let (input, output) = (used(self.input, input_len), used(self.output, output_len));
         let on_host = is_on_host(&member, [input, output], count);
+        // An all-to-all has no in-place form, but NCCL lets one through and its own tests make one.
+        let in_place = matches!(kind, Kind::AllToAll) && input == output && !input.is_null();
+        let (bytes, device) =
+            (input_len.saturating_mul(data_type.size()), member.device.filter(|_| !on_host));
+        // SAFETY: the caller's requirements are the same.
+        let (copied, copy) =
+            in_place.then(|| unsafe { copy(input, bytes, device, stream) }).transpose()?.unzip();
+        let input = copied.unwrap_or(input);
         // SAFETY: the caller's requirements are the same.
         let buffers = unsafe {
             CallConfig::check(self.config)?;
@@ -118,7 +151,7 @@ impl Arguments {
             Kind::Receive => Call::receive(buffers, root, 0),
         };
         let peer = matches!(kind, Kind::Send | Kind::Receive).then_some(root);
-        Ok(Posted { member, call, peer, stream: (!on_host).then_some(stream.addr()) })
+        Ok(Posted { member, call, copy, peer, stream: (!on_host).then_some(stream.addr()) })
     }
 }
 

@@ -2,10 +2,11 @@
 
 use std::cell::RefCell;
 use std::ffi::c_void;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use allring::{Call, State};
 use allring_control::lock;
+use allring_log::{parse_switch, variable};
 use allring_plan::Fault;
 
 use crate::handle::Member;
@@ -18,6 +19,8 @@ const OWN_STREAM: usize = 2;
 pub(crate) struct Posted {
     pub member: Arc<Member>,
     pub call: Call<'static>,
+    /// Memory that must live until the call has been made.
+    pub copy: Option<Box<dyn Send>>,
     /// The peer of a send or receive.
     pub peer: Option<usize>,
     /// The address of its stream, if it is on CUDA memory.
@@ -65,8 +68,9 @@ pub(crate) fn post(posted: Result<Posted, Failure>) -> Answer {
         });
     }
     match posted? {
-        Posted { member, call, .. } if member.blocking => {
-            Ok(member.comm()?.run(call).map(|_| Progress::Done)?)
+        Posted { member, call, copy: _kept, stream, .. } if member.blocking => {
+            member.comm()?.run(call)?;
+            wait_if_asked(&member, stream).map(Into::into)
         }
         posted => Batch { calls: vec![posted], ..Batch::default() }.launch(),
     }
@@ -179,19 +183,36 @@ impl Drop for Queued {
     }
 }
 
+/// With `TORCH_NCCL_BLOCKING_WAIT`, PyTorch has no watchdog, and from 2.8 it does not wait for a synchronous call
+/// either, so nobody would ever ask about a failure. Calls on the default stream are of that kind.
+fn wait_if_asked(member: &Member, stream: Option<usize>) -> Result<(), Failure> {
+    static ASKED: LazyLock<bool> = LazyLock::new(|| {
+        variable(&["TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"], parse_switch)
+            == Ok(Some(true))
+    });
+    if stream == Some(0) && *ASKED {
+        let comm = member.comm()?;
+        comm.synchronize().inspect_err(|_| comm.revoke())?;
+    }
+    Ok(())
+}
+
 fn make_calls(posted: Vec<Posted>) -> Result<(), Failure> {
     let (ends, calls): (Vec<_>, Vec<_>) = posted
         .into_iter()
-        .map(|posted| ((posted.member, posted.stream.map(|_| posted.peer)), posted.call))
+        .map(|posted| ((posted.member, posted.stream, posted.peer, posted.copy), posted.call))
         .unzip();
-    let comms = ends.iter().map(|(member, _)| member.comm()).collect::<Result<Vec<_>, _>>()?;
+    let comms = ends.iter().map(|(member, ..)| member.comm()).collect::<Result<Vec<_>, _>>()?;
     match <[Call<'_>; 1]>::try_from(calls) {
         Ok([call]) => _ = comms[0].run(call)?,
         Err(calls) if calls.is_empty() => {}
         Err(calls) => drop(allring::group(comms.into_iter().zip(calls))?),
     }
-    for (member, peer) in ends.iter().filter(|end| !end.0.blocking) {
-        lock(&member.records).connected.extend(*peer);
+    for (member, stream, peer, _) in &ends {
+        if stream.is_some() && !member.blocking {
+            lock(&member.records).connected.insert(*peer);
+        }
+        wait_if_asked(member, *stream)?;
     }
     Ok(())
 }

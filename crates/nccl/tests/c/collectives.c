@@ -67,6 +67,9 @@ static void each_collective(ncclComm_t comm, size_t count, int configured) {
   CALL(ncclAllGather, own, input, count, ncclFloat);
   EXPECT(input, count * size, value(i / count, i));
   refill(count);
+  CALL(ncclAlltoAll, input, input, count, ncclFloat);
+  EXPECT(input, count * size, value(i / count, rank * count + i % count));
+  refill(count);
   OK(ncclBcast(input, count, ncclFloat, root, comm, NULL));
   EXPECT(input, count, value(root, i));
 }

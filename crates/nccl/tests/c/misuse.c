@@ -37,6 +37,7 @@ static void bad_calls(ncclComm_t comm) {
   REFUSED(ncclAllReduce(data, data, 1, ncclInt, ncclNumOps, comm, NULL), "no operator 5");
   REFUSED(ncclAllReduce(data, data + 1, 2, ncclInt, ncclSum, comm, NULL), "overlap");
   REFUSED(ncclAllGather(data + 1, data, 2, ncclInt, comm, NULL), "overlap");
+  REFUSED(ncclAlltoAll(data + 1, data, 2, ncclInt, comm, NULL), "overlap");
   REFUSED(ncclAllReduce(NULL, data, 1, ncclInt, ncclSum, comm, NULL), "input is null");
   REFUSED(ncclAllGather(data, data, SIZE_MAX / 2 + 1, ncclInt, comm, NULL), "larger than memory");
   REFUSED(ncclBcast(data, 1, ncclInt, 2, comm, NULL), "rank 2 does not exist");
