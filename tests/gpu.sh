@@ -43,7 +43,7 @@ has() {
 }
 
 client() {
-  timeout 200 "$built/allring" run --nccl -n 2 -- python3 "$root/tests/clients/$1.py"
+  timeout 200 "$built/allring" run --nccl -n "${2:-2}" -- python3 "$root/tests/clients/$1.py"
 }
 
 under_mps() (
@@ -74,7 +74,7 @@ for part; do
     fi ;;
     faults) if has torch; then python3 "$root/tests/clients/check_torch_faults.py" "$built/allring"; fi ;;
     jax) if has jax; then client jax_collectives; fi ;;
-    cupy) if has cupy; then client cupy_calls; fi ;;
+    cupy) if has cupy; then client cupy_calls; client cupy_calls 8; fi ;;
     *) echo "there is no part called $part" >&2; exit 2 ;;
   esac
 done

@@ -48,7 +48,8 @@ def check(fault, blocking, style):
     assert blocking == "0" or re.search(rf"raised: (?s:.*){CAUSES[fault]}", own), output
     faulted = float(re.search(r"fault at (\S+)", output)[1])
     delay = datetime.fromisoformat(named[1]).timestamp() - faulted
-    return f"{fault}, {style}, blocking wait {blocking}: named after {delay:.3f} s, exit status {status[1]}"
+    way = f"{fault}, {style}, blocking wait {blocking}"
+    return f"{way}: named after {delay:.3f} s, exit status {status[1]}"
 
 
 with ThreadPoolExecutor() as pool:

@@ -1,8 +1,7 @@
-"""What the scripts for NCCL's clients share. Each runs under `allring run --nccl -n 2`."""
+"""What the scripts for NCCL's clients share. Each runs under `allring run --nccl`."""
 
 import hashlib
 import os
-import socket
 import tempfile
 import time
 from pathlib import Path
@@ -17,21 +16,19 @@ def assert_allring_ran():
 
 
 def share(make):
-    """Gives both of two ranks the bytes that `make` returns on rank 0."""
+    """Gives all ranks the bytes that `make` returns on rank 0."""
     if RANK == 0:
-        SCRATCH.with_suffix(".new").write_bytes(data := make())
-        SCRATCH.with_suffix(".new").rename(SCRATCH)
+        data = make()
+        for rank in range(1, SIZE):
+            SCRATCH.write_bytes(data)
+            SCRATCH.rename(f"{SCRATCH}-{rank}")
         return data
-    while not SCRATCH.exists():
+    own = Path(f"{SCRATCH}-{RANK}")
+    while not own.exists():
         time.sleep(0.01)
-    data = SCRATCH.read_bytes()
-    SCRATCH.unlink()
+    data = own.read_bytes()
+    own.unlink()
     return data
-
-
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return "{}:{}".format(*probe.getsockname()).encode()
 
 
 def start_torch():
@@ -40,6 +37,5 @@ def start_torch():
 
     device = torch.device("cuda", RANK % torch.cuda.device_count())
     torch.cuda.set_device(device)
-    store = f"tcp://{share(free_address).decode()}"
-    dist.init_process_group("nccl", store, rank=RANK, world_size=SIZE, device_id=device)
+    dist.init_process_group("nccl", device_id=device)
     return device

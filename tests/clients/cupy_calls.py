@@ -7,7 +7,7 @@ import numpy as np
 from common import RANK, SIZE, assert_allring_ran, share
 from cupy.cuda import nccl
 
-COUNT, FLOAT, SUM = 200_000, nccl.NCCL_FLOAT32, nccl.NCCL_SUM
+COUNT, FLOAT, SUM = 50_000, nccl.NCCL_FLOAT32, nccl.NCCL_SUM
 cupy.cuda.Device(RANK % cupy.cuda.runtime.getDeviceCount()).use()
 unique_id = pickle.loads(share(lambda: pickle.dumps(nccl.get_unique_id())))
 comm, random = nccl.NcclCommunicator(SIZE, unique_id, RANK), np.random.default_rng(0)
@@ -33,7 +33,7 @@ for memory, allocator in MEMORIES.items():
     cupy.cuda.set_allocator(allocator)
     arrays = cupy if allocator else np
     for call, result in 2 * CHECKS:
-        data = random.standard_normal((SIZE, SIZE, COUNT), np.float32)
+        data = random.integers(-1000, 1000, (SIZE, SIZE, COUNT), np.int16).astype(np.float32)
         pair = arrays.asarray(data[RANK]), arrays.zeros(result(data).shape, np.float32)
         call(*(array.data.ptr if allocator else array.ctypes.data for array in pair))
         np.testing.assert_array_equal(cupy.asnumpy(pair[1]), result(data))

@@ -4,12 +4,12 @@ import os
 
 import jax
 import numpy as np
-from common import RANK, SIZE, assert_allring_ran, free_address, share
+from common import RANK, SIZE, assert_allring_ran
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-address = share(free_address).decode()
+address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
 jax.distributed.initialize(address, SIZE, RANK, [0], coordinator_bind_address=address)
 mesh, rows = Mesh(np.array(jax.devices()), ("ranks",)), PartitionSpec("ranks")
 rotation = [(rank, (rank + 1) % SIZE) for rank in range(SIZE)]

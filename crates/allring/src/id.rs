@@ -38,7 +38,10 @@ impl UniqueId {
         if let Some(address) = settings.address {
             return Ok(Self(Ticket::at(address, settings.job_key.as_deref())));
         }
-        let ip = settings.ip.map_or_else(|| InterfaceFilter::default().choose(), Ok)?;
+        let ip = settings
+            .ip
+            .or(settings.launch_address.map(|local| local.ip()))
+            .map_or_else(|| InterfaceFilter::default().choose(), Ok)?;
         let (ticket, rendezvous) = Ticket::issue(ip)?;
         rendezvous.detach();
         Ok(Self(ticket))

@@ -28,8 +28,8 @@ impl Communicator {
         joined.map_err(|fault| origin.error(rank, fault))
     }
 
-    /// Joins the job that this process was [launched](Launch) in. The ranks meet at `NCCL_COMM_ID` with
-    /// the secret `ALLRING_JOB_KEY`, both of which `allring run` sets.
+    /// Joins the job that this process was [launched](Launch) in. The ranks meet where `allring run` says,
+    /// or at `NCCL_COMM_ID` with the secret `ALLRING_JOB_KEY`.
     #[track_caller]
     pub fn from_env() -> Result<Self> {
         Self::from_env_with(&Options::new())
@@ -44,7 +44,8 @@ impl Communicator {
             || unset("RANK and WORLD_SIZE are not set: start the program with `allring run`");
         let launch = Launch::read().and_then(|launch| launch.ok_or_else(no_launcher));
         let Launch { rank, size, .. } = launch.map_err(|fault| origin.error(None, fault))?;
-        let joined = options.resolve().and_then(|settings| {
+        let joined = options.resolve().and_then(|mut settings| {
+            settings.address = settings.address.or(settings.launch_address);
             if settings.address.is_none() {
                 return Err(unset(
                     "NCCL_COMM_ID is not set: set it to a host:port at which rank 0 can listen",

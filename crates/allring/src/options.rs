@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use allring_control::{InterfaceFilter, resolve};
+use allring_control::{InterfaceFilter, Reservation, resolve};
 use allring_log::{parse_switch, text_variable, variable};
 use allring_plan::{ErrorKind, Fault, Keyword};
 
@@ -151,6 +151,7 @@ impl Options {
             )?
             .unwrap_or(Duration::from_secs(30)),
             address: parsed(&self.address, &["ALLRING_COMM_ID", "NCCL_COMM_ID"], resolve)?,
+            launch_address: variable(&[Reservation::VARIABLE], resolve)?,
             job_key: text(&self.job_key, &["ALLRING_JOB_KEY"])?,
             ip: interfaces.as_ref().map(InterfaceFilter::choose).transpose()?,
             host_id: text(&self.host_id, &["ALLRING_HOSTID", "NCCL_HOSTID"])?,
@@ -195,6 +196,8 @@ pub(crate) struct Settings {
     pub timeout: Duration,
     pub peer_timeout: Duration,
     pub address: Option<SocketAddr>,
+    /// Set under `allring run`.
+    pub launch_address: Option<SocketAddr>,
     pub job_key: Option<String>,
     /// The address of the chosen interface, if the user chose.
     pub ip: Option<IpAddr>,

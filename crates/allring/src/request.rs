@@ -189,6 +189,11 @@ impl<B: 'static> OwnedRequest<B> {
         self.request.as_ref().map_or(true, Request::is_done)
     }
 
+    /// A handle on the call that can be cloned and waited on without the buffers, or why it was refused.
+    pub fn request(&self) -> Result<Request> {
+        self.request.clone()
+    }
+
     /// Waits for the call to end.
     pub fn wait(self) -> (Result<Outcome>, B) {
         (self.request.clone().and_then(|request| request.wait()), self.take_buffers())

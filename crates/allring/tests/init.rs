@@ -28,7 +28,7 @@ fn processes_meet_through_the_bytes_of_an_id() {
         let id = UniqueId::from_bytes(&std::fs::read(path).unwrap().try_into().unwrap()).unwrap();
         assert_eq!(sum_of_ranks(&Communicator::new(&id, rank, size).unwrap()), 3);
     });
-    let job = Job::new(3).set("ALLRING_COMM_ID", "").set("NCCL_SOCKET_IFNAME", "lo");
+    let job = Job::new(3).set("NCCL_SOCKET_IFNAME", "lo");
     let path = job.path("id.bin");
     job.set("ID_FILE", path.display()).run();
 }

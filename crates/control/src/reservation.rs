@@ -18,6 +18,9 @@ pub struct Reservation {
 }
 
 impl Reservation {
+    /// Where the launcher's ranks meet. Unlike `NCCL_COMM_ID`, it leaves each unique id an address of its own.
+    pub const VARIABLE: &str = "ALLRING_LAUNCH_ADDRESS";
+
     pub fn new() -> io::Result<Self> {
         let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
         socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into())?;
@@ -40,7 +43,7 @@ impl Reservation {
             ("WORLD_SIZE", size.to_string()),
             ("LOCAL_RANK", rank.to_string()),
             ("LOCAL_WORLD_SIZE", size.to_string()),
-            ("ALLRING_COMM_ID", self.address.to_string()),
+            (Self::VARIABLE, self.address.to_string()),
             ("ALLRING_JOB_KEY", format!("{:032x}", self.key)),
         ]
     }

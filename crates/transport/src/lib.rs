@@ -1,5 +1,6 @@
 //! Links: ordered, reliable, two-way message channels between two ranks. No call on a link blocks.
 
+mod interrupt;
 mod loopback;
 pub mod shm;
 mod tcp;
@@ -8,6 +9,7 @@ mod wait;
 use std::io;
 
 use allring_plan::Signature;
+pub use interrupt::before_each_sleep;
 pub use loopback::LoopbackLink;
 pub use tcp::TcpLink;
 pub use wait::{Backoff, Interest, Waiter};

@@ -122,6 +122,7 @@ impl Interest {
     /// Sleeps for at most a fraction of the time already `waited`, so that even a wake-up that never
     /// comes costs only that fraction.
     pub fn sleep(self, waited: Duration) {
+        crate::interrupt::run_hook();
         let sources = self.doorbells.len() + usize::from(!self.sockets.is_empty());
         let longest = match sources == 1 && !self.silent {
             true => LONGEST_SLEEP,

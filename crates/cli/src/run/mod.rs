@@ -57,17 +57,25 @@ pub(crate) fn launch(
     variables: &[(&'static str, OsString)],
     labelled: bool,
 ) -> Result<ExitCode, Failure> {
-    let reservation =
-        Reservation::new().map_err(|error| format!("cannot reserve a port: {error}"))?;
+    let reserve = || Reservation::new().map_err(|error| format!("cannot reserve a port: {error}"));
+    let (reservation, for_torch) = (reserve()?, reserve()?);
+    let store = [
+        ("MASTER_ADDR", for_torch.address().ip().to_string()),
+        ("MASTER_PORT", for_torch.address().port().to_string()),
+    ];
     let (events, inbox) = mpsc::channel();
     forward_signals(events.clone())?;
     let mut ranks = Vec::new();
     for rank in 0..size {
-        let own = reservation.variables(rank, size).map(|(name, value)| (name, value.into()));
+        let own = reservation
+            .variables(rank, size)
+            .into_iter()
+            .chain(store.clone())
+            .map(|(name, value)| (name, value.into()));
         match RankProcess::start(
             rank,
             program,
-            own.into_iter().chain(variables.iter().cloned()),
+            own.chain(variables.iter().cloned()),
             labelled,
             events.clone(),
         ) {

@@ -1,0 +1,35 @@
+"""Collective communication between threads, processes and hosts, on host and CUDA memory."""
+
+from ._calls import Op, PreMulSum
+from ._communicator import Communicator, Health, Options, Request, Shrunk, unique_id
+from ._errors import (
+    CancelledError,
+    ConfigurationError,
+    DeadlineError,
+    Error,
+    InvalidArgumentError,
+    MismatchError,
+    PeerLostError,
+    UnsupportedError,
+)
+from ._native import VERSION
+
+__version__ = VERSION
+__all__ = [
+    "CancelledError",
+    "Communicator",
+    "ConfigurationError",
+    "DeadlineError",
+    "Error",
+    "Health",
+    "InvalidArgumentError",
+    "MismatchError",
+    "Op",
+    "Options",
+    "PeerLostError",
+    "PreMulSum",
+    "Request",
+    "Shrunk",
+    "UnsupportedError",
+    "unique_id",
+]

@@ -1,0 +1,121 @@
+"""The calls, which a communicator makes, starts or groups."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Generic, Literal, TypeAlias, TypeVar
+
+from ._errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from ._native import Description
+
+
+@dataclass(frozen=True)
+class PreMulSum:
+    """The sum, after each rank has multiplied its elements by a factor of its own."""
+
+    factor: float
+
+
+Op: TypeAlias = Literal["sum", "prod", "min", "max", "avg", "and", "or", "xor"] | PreMulSum
+
+# Anything with the buffer protocol or DLPack.
+Array: TypeAlias = object
+Made = TypeVar("Made")
+
+
+class Calls(ABC, Generic[Made]):
+    """Arrays are contiguous, and their shapes do not matter. Parts for each rank are in rank order.
+
+    On CUDA memory, `stream` is the address of a stream, and 0 is the default one.
+    """
+
+    __slots__ = ()
+    rank: int
+
+    @abstractmethod
+    def _make(self, call: Description) -> Made: ...
+
+    def all_reduce(
+        self, data: Array, out: Array | None = None, *, op: Op = "sum", stream: int = 0
+    ) -> Made:
+        """Reduces all ranks' `data` into `out`, or in place."""
+        out = data if out is None else out
+        return self._make(("all-reduce", data, out, op, None, 0, None, stream))
+
+    def broadcast(self, data: Array, *, root: int, stream: int = 0) -> Made:
+        """Copies the root's `data` into that of every other rank."""
+        out = None if root == self.rank else data
+        return self._make(("broadcast", data, out, None, root, 0, None, stream))
+
+    def reduce(
+        self, data: Array, out: Array | None = None, *, root: int, op: Op = "sum", stream: int = 0
+    ) -> Made:
+        """As `all_reduce`, but only the root gets the result."""
+        out = None if root != self.rank else data if out is None else out
+        return self._make(("reduce", data, out, op, root, 0, None, stream))
+
+    def all_gather(
+        self, data: Array, out: Array, *, counts: Sequence[int] | None = None, stream: int = 0
+    ) -> Made:
+        """Puts each rank's `data` in its part of `out`. `counts` gives uneven lengths."""
+        if counts is None:
+            return self._make(("all-gather", data, out, None, None, 0, None, stream))
+        return self._make(("all-gather-uneven", data, out, None, None, 0, ((), counts), stream))
+
+    def reduce_scatter(
+        self,
+        data: Array,
+        out: Array,
+        *,
+        op: Op = "sum",
+        counts: Sequence[int] | None = None,
+        stream: int = 0,
+    ) -> Made:
+        """Reduces this rank's part of all ranks' `data` into `out`."""
+        if counts is None:
+            return self._make(("reduce-scatter", data, out, op, None, 0, None, stream))
+        return self._make(("reduce-scatter-uneven", data, out, op, None, 0, (counts, ()), stream))
+
+    def gather(self, data: Array, out: Array | None, *, root: int, stream: int = 0) -> Made:
+        """As `all_gather`, but only the root needs `out`."""
+        return self._make(("gather", data, out, None, root, 0, None, stream))
+
+    def scatter(self, data: Array | None, out: Array, *, root: int, stream: int = 0) -> Made:
+        """Copies this rank's part of the root's `data` into `out`."""
+        return self._make(("scatter", data, out, None, root, 0, None, stream))
+
+    def all_to_all(
+        self,
+        data: Array,
+        out: Array,
+        *,
+        send_counts: Sequence[int] | None = None,
+        receive_counts: Sequence[int] | None = None,
+        stream: int = 0,
+    ) -> Made:
+        """Sends each rank its part of `data`, and puts what each sends in its part of `out`."""
+        if send_counts is None and receive_counts is None:
+            return self._make(("all-to-all", data, out, None, None, 0, None, stream))
+        if send_counts is None or receive_counts is None:
+            raise InvalidArgumentError("send_counts and receive_counts must be given together")
+        counts = (send_counts, receive_counts)
+        return self._make(("all-to-all-uneven", data, out, None, None, 0, counts, stream))
+
+    def barrier(self) -> Made:
+        """Ends on no rank before every rank has begun it."""
+        return self._make(("barrier", None, None, None, None, 0, None, 0))
+
+    def send(self, data: Array, to: int, *, tag: int = 0, stream: int = 0) -> Made:
+        """Sends to a receive of the same tag, type and length. It may have to wait for that."""
+        return self._make(("send", data, None, None, to, tag, None, stream))
+
+    def receive(self, out: Array, source: int | None, *, tag: int = 0, stream: int = 0) -> Made:
+        """Receives from `source`, or on host memory from any rank if that is `None`.
+
+        On host memory its result is the sender.
+        """
+        return self._make(("receive", None, out, None, source, tag, None, stream))

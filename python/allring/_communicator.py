@@ -1,0 +1,209 @@
+"""Communicators and requests."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Self, TypedDict, Unpack
+
+from . import _native
+from ._calls import Calls
+from ._errors import InvalidArgumentError
+
+MOST_RANKS = 4096
+
+
+class Options(TypedDict, total=False):
+    """Each that is missing or `None` comes from its variable. Times are in seconds."""
+
+    transport: str | None
+    algorithm: str | None
+    reproducible: bool | None
+    timeout: float | None
+    peer_timeout: float | None
+    address: str | None
+    job_key: str | None
+    interfaces: str | None
+    host_id: str | None
+    cuda_device: int | None
+
+
+def unique_id(**options: Unpack[Options]) -> bytes:
+    """Makes one communicator's secret id. This process must live until its ranks have joined."""
+    return _native.unique_id(options)
+
+
+class Request:
+    """A call that has been started. It goes on by itself, and holds its arrays until it ends."""
+
+    __slots__ = ("_native",)
+
+    def __init__(self, native: _native.Request) -> None:
+        self._native = native
+
+    def done(self) -> bool:
+        """Whether it has ended, either way. On CUDA memory its stream must have passed it."""
+        return self._native.done()
+
+    def wait(self) -> int | None:
+        """Waits for it to end, and returns the sender if it is a receive. Ctrl-C cancels it."""
+        return self._native.wait()
+
+    def cancel(self) -> None:
+        """Withdraws an unmatched send or receive, and otherwise revokes the communicator.
+
+        `wait` then raises `CancelledError`, unless the call had already succeeded.
+        """
+        self._native.cancel()
+
+
+class Starter(Calls[Request]):
+    """A communicator's calls, which return at once with a request."""
+
+    __slots__ = ("_native", "rank")
+
+    def __init__(self, native: _native.Communicator) -> None:
+        self._native, self.rank = native, native.rank
+
+    def _make(self, call: _native.Description) -> Request:
+        return Request(self._native.start(call))
+
+
+class Group(Calls[None]):
+    """Calls that are made together at the end of a `with` block."""
+
+    __slots__ = ("_calls", "rank")
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        self._calls: list[_native.Description] | None = []
+
+    def _make(self, call: _native.Description) -> None:
+        if self._calls is None:
+            raise InvalidArgumentError("the group has ended")
+        self._calls.append(call)
+
+
+@dataclass(frozen=True)
+class Shrunk:
+    """What a shrink leaves. All but the communicator is the same on every survivor."""
+
+    communicator: Communicator
+    survivors: list[int]
+    """The old rank of each new rank."""
+    completed: int
+    """How many collectives on host memory succeeded on every survivor."""
+    completed_cuda: int
+
+
+@dataclass(frozen=True)
+class Health:
+    """One rank's view of its communicator. It prints as a short report."""
+
+    _report: str = field(repr=False)
+    straggler: tuple[int, float] | None
+    """A rank that is habitually late, and the mean wait for it in seconds."""
+    stalls: list[str]
+    recent_calls: list[str]
+
+    def __str__(self) -> str:
+        return self._report
+
+
+class Communicator(Calls[int | None]):
+    """One rank's handle on a set of ranks, which make the same collectives in the same order.
+
+    A call on host memory returns when it is complete, and Ctrl-C cancels it. One on CUDA memory
+    returns once it is on its stream, and `synchronize` tells how it ended.
+    """
+
+    __slots__ = ("__weakref__", "_native", "rank", "size", "start")
+    size: int
+    start: Starter
+    """The same calls without waiting: `request = comm.start.all_reduce(data)`."""
+
+    def __init__(self, id: bytes, rank: int, size: int, **options: Unpack[Options]) -> None:
+        """Joins as `rank` of `size`, and returns once every rank has."""
+        self._adopt(_native.Communicator(id, rank, size, options))
+
+    def _adopt(self, native: _native.Communicator) -> Self:
+        self._native, self.start = native, Starter(native)
+        self.rank, self.size = native.rank, native.size
+        return self
+
+    @classmethod
+    def _of(cls, native: _native.Communicator) -> Self:
+        return cls.__new__(cls)._adopt(native)
+
+    @classmethod
+    def from_env(cls, **options: Unpack[Options]) -> Self:
+        """Joins the job that this process was launched in."""
+        return cls._of(_native.Communicator.from_env(options))
+
+    @classmethod
+    def local(cls, size: int, **options: Unpack[Options]) -> list[Self]:
+        """Makes all the ranks of a communicator, for the threads of this process."""
+        if not 1 <= size <= MOST_RANKS:
+            raise InvalidArgumentError(f"a communicator has 1 to {MOST_RANKS} ranks, not {size}")
+        return [cls._of(native) for native in _native.Communicator.local(size * [options])]
+
+    def _make(self, call: _native.Description) -> int | None:
+        return self._native.run(call)
+
+    @contextmanager
+    def group(self) -> Iterator[Group]:
+        """Makes the block's calls together at its end, so that an exchange cannot deadlock."""
+        group = Group(self.rank)
+        try:
+            yield group
+        finally:
+            calls, group._calls = group._calls, None
+        self._native.run_together(calls or [])
+
+    def split(self, colour: int | None, key: int = 0) -> Self | None:
+        """Makes a communicator for each colour, ordered by key, then rank. All ranks call it."""
+        native = self._native.split(colour, key)
+        return None if native is None else self._of(native)
+
+    def shrink(self, exclude: Iterable[int] | None = None) -> Shrunk:
+        """Makes a communicator of the ranks that are still there, or of those not excluded."""
+        shrunk = self._native.shrink(None if exclude is None else list(exclude))
+        return Shrunk(self._of(shrunk[0]), *shrunk[1:])
+
+    def synchronize(self) -> None:
+        """Waits for the streams to pass the CUDA calls so far, and raises if one failed."""
+        self._native.synchronize()
+
+    def finalize(self) -> None:
+        """Checks with all ranks that they made the same collectives, and received every send."""
+        self._native.finalize()
+
+    def check(self) -> None:
+        """Raises the first cause if the communicator has been revoked. It never waits."""
+        self._native.check()
+
+    def health(self) -> Health:
+        """Any thread may ask, even while a call is stuck."""
+        return Health(*self._native.health())
+
+    def revoke(self) -> None:
+        """Ends the calls of every rank, at once and from any thread. It can still be shrunk."""
+        self._native.revoke()
+
+    def abort(self) -> None:
+        """As `revoke`, and peers that shrink do not wait for this rank."""
+        self._native.abort()
+
+    def close(self) -> None:
+        """Tells the peers that this rank has finished. With requests outstanding, it aborts."""
+        self._native.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<allring.Communicator, rank {self.rank} of {self.size}>"

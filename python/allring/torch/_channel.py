@@ -1,0 +1,104 @@
+"""A process group's communicators, and how a call is made on them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import _native
+from .._errors import InvalidArgumentError
+from ._tensors import Finish, span
+from ._work import Courier, HostWork, StreamWork, Work
+
+
+class Channel:
+    """The communicator for CUDA is made at the first CUDA call, when the device is known."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        self._options = {"timeout": timeout.total_seconds() or None}
+        # A store can outlive a group, and a whole attempt of an elastic job.
+        prefix = f"allring/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        self._key = f"{prefix}/{store.add(f'{prefix}/joined/{rank}', 1)}"
+        self._store, self._rank, self._size = store, rank, size
+        self.host = self._join("host", None)
+        self._cuda: tuple[_native.Communicator, torch.cuda.Stream] | None = None
+        self._courier = Courier()
+
+    def _join(self, name: str, device: int | None) -> _native.Communicator:
+        key = f"{self._key}/{name}"
+        if self._rank == 0:
+            self._store.set(key, _native.unique_id({}).hex())
+        id, options = bytes.fromhex(self._store.get(key).decode()), {"cuda_device": device}
+        return _native.Communicator(id, self._rank, self._size, self._options | options)
+
+    def _for_device(self, device: torch.device) -> tuple[_native.Communicator, torch.cuda.Stream]:
+        if self._cuda is None:
+            self._cuda = self._join("cuda", device.index), torch.cuda.Stream(device, priority=-1)
+        if self._cuda[1].device != device:
+            raise InvalidArgumentError(f"this group uses {self._cuda[1].device}, not {device}")
+        return self._cuda
+
+    def make(
+        self,
+        name: str,
+        arrays: tuple[Tensor | None, Tensor | None],
+        results: Sequence[Tensor],
+        finish: Finish,
+        asynchronous: bool,
+        op: object = None,
+        root: int | None = None,
+        counts: tuple[Sequence[int], Sequence[int]] | None = None,
+    ) -> Work:
+        """Makes a collective on plain tensors, and runs `finish` after it."""
+        data, out = arrays
+        source = None if data is None else span(data)
+        target = source if out is data else None if out is None else span(out)
+        sample = out if data is None else data
+        if sample is not None and sample.is_cuda:
+            comm, side = self._for_device(sample.device)
+            stream = current = torch.cuda.current_stream(sample.device)
+            if asynchronous:
+                stream = side
+                side.wait_stream(current)
+                for tensor in (*arrays, *results):
+                    if tensor is not None:
+                        tensor.record_stream(side)
+            with torch.cuda.stream(stream):
+                comm.run((name, source, target, op, root, 0, counts, stream.cuda_stream))
+                if finish is not None:
+                    finish()
+                return StreamWork(results, side) if asynchronous else Work(results)
+        call = (name, source, target, op, root, 0, counts, 0)
+        if asynchronous:
+            return HostWork(results, self.host.start(call), finish, self._courier)
+        self.host.run(call)
+        if finish is not None:
+            finish()
+        return Work(results)
+
+    def together(self, works: Sequence[Work], results: Sequence[Tensor]) -> Work:
+        """One work for several collectives, which end in order."""
+        if not works:
+            return Work(results)
+        works[-1].stand_for(works[:-1], results)
+        return works[-1]
+
+    def transfer(self, call: _native.Description, tensor: Tensor, finish: Finish) -> Work:
+        """Each has a courier of its own, since sends and receives end in any order."""
+        return HostWork([tensor], self.host.start(call), finish, Courier())
+
+    def catch_up(self) -> None:
+        """Waits for the collectives so far."""
+        self._courier.catch_up()
+        if self._cuda is not None:
+            self._cuda[0].synchronize()
+
+    def each(self, act: Callable[[_native.Communicator], None]) -> None:
+        if self._cuda is not None:
+            act(self._cuda[0])
+        act(self.host)

@@ -1,0 +1,213 @@
+"""The process group: each of PyTorch's calls in terms of the library's."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._errors import InvalidArgumentError
+from .._native import Communicator
+from ._channel import Channel
+from ._tensors import check_alike, joined, lengths, operator, plain, span, stored_as, writable
+from ._work import Work
+
+NAME = "allring"
+Tensors = Sequence[Tensor]
+
+
+def only(tensors: Sequence[Any]) -> Any:
+    if len(tensors) != 1:
+        raise InvalidArgumentError(f"expected one tensor or list, not {len(tensors)}")
+    return tensors[0]
+
+
+class ProcessGroup(dist.ProcessGroup):
+    """`opts` is one of PyTorch's option classes."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        super().__init__(rank, size)
+        self._channel, self._rank, self._size = Channel(store, rank, size, timeout), rank, size
+        self._group_name = self._group_desc = ""
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def setGroupName(self, name: str) -> None:
+        self._group_name = name
+
+    def getGroupName(self) -> str:
+        return self._group_name
+
+    def setGroupDesc(self, description: str) -> None:
+        self._group_desc = description
+
+    def getGroupDesc(self) -> str:
+        return self._group_desc
+
+    def shutdown(self) -> None:
+        self._channel.each(Communicator.close)
+
+    def abort(self) -> None:
+        self._channel.each(Communicator.abort)
+
+    def _check_parts(self, parts: Tensors) -> None:
+        if len(parts) != self._size:
+            raise InvalidArgumentError(
+                f"expected a tensor for each of {self._size} ranks, not {len(parts)}"
+            )
+
+    def allreduce(self, tensors: Tensors, opts: Any) -> Work:
+        data, finish = writable(tensors, keep=True)
+        op = operator(opts.reduceOp, data.dtype)
+        return self._channel.make("all-reduce", (data, data), tensors, finish, opts.asyncOp, op)
+
+    allreduce_coalesced = allreduce
+
+    def broadcast(self, tensors: Tensors, opts: Any) -> Work:
+        root = opts.rootRank
+        data, finish = writable([only(tensors)], keep=root == self._rank)
+        return self._channel.make(
+            "broadcast", (data, data), tensors, finish, opts.asyncOp, root=root
+        )
+
+    def reduce(self, tensors: Tensors, opts: Any) -> Work:
+        data, finish = writable([only(tensors)], keep=True)
+        op = operator(opts.reduceOp, data.dtype)
+        return self._channel.make(
+            "reduce", (data, data), tensors, finish, opts.asyncOp, op, opts.rootRank
+        )
+
+    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
+        parts = only(outputs)
+        self._check_parts(parts)
+        out, finish = writable(parts)
+        arrays, counts = (plain(only(inputs)), out), ((), lengths(parts))
+        return self._channel.make(
+            "all-gather-uneven", arrays, parts, finish, opts.asyncOp, counts=counts
+        )
+
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
+        out, finish = writable([output])
+        return self._channel.make("all-gather", (plain(input), out), [output], finish, opts.asyncOp)
+
+    def allgather_coalesced(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
+        parts = [part for of_rank in outputs for part in of_rank]
+        out, finish = writable(parts)
+        return self._channel.make(
+            "all-gather", (plain(joined(inputs)), out), parts, finish, opts.asyncOp
+        )
+
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
+        pairs = zip(outputs, inputs, strict=True)
+        return self._channel.together(
+            [self.all_gather_single(*pair, opts) for pair in pairs], outputs
+        )
+
+    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
+        parts = only(inputs)
+        self._check_parts(parts)
+        out, finish = writable([only(outputs)])
+        arrays, counts = (plain(joined(parts)), out), (lengths(parts), ())
+        op = operator(opts.reduceOp, out.dtype)
+        return self._channel.make(
+            "reduce-scatter-uneven", arrays, outputs, finish, opts.asyncOp, op, counts=counts
+        )
+
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
+        out, finish = writable([output])
+        op = operator(opts.reduceOp, out.dtype)
+        return self._channel.make(
+            "reduce-scatter", (plain(input), out), [output], finish, opts.asyncOp, op
+        )
+
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
+        pairs = zip(outputs, inputs, strict=True)
+        return self._channel.together(
+            [self.reduce_scatter_single(*pair, opts) for pair in pairs], outputs
+        )
+
+    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
+        parts = only(outputs) if opts.rootRank == self._rank else []
+        out, finish = writable(parts) if parts else (None, None)
+        arrays = (plain(only(inputs)), out)
+        return self._channel.make("gather", arrays, parts, finish, opts.asyncOp, root=opts.rootRank)
+
+    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
+        data = plain(joined(only(inputs))) if opts.rootRank == self._rank else None
+        out, finish = writable([only(outputs)])
+        return self._channel.make(
+            "scatter", (data, out), outputs, finish, opts.asyncOp, root=opts.rootRank
+        )
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
+        out, finish = writable(outputs)
+        arrays, counts = (plain(joined(inputs)), out), (lengths(inputs), lengths(outputs))
+        return self._channel.make(
+            "all-to-all-uneven", arrays, outputs, finish, opts.asyncOp, counts=counts
+        )
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_rows: list[int],
+        input_rows: list[int],
+        opts: Any,
+    ) -> Work:
+        def parts(tensor: Tensor, rows: list[int]) -> list[int]:
+            if not rows and len(tensor) % self._size:
+                raise InvalidArgumentError(
+                    f"{len(tensor)} rows do not divide among {self._size} ranks"
+                )
+            row = tensor.shape[1:].numel() * stored_as(tensor.dtype)[1]
+            return [count * row for count in rows or self._size * [len(tensor) // self._size]]
+
+        check_alike([output, input])
+        out, finish = writable([output])
+        arrays, counts = (plain(input), out), (parts(input, input_rows), parts(output, output_rows))
+        return self._channel.make(
+            "all-to-all-uneven", arrays, [output], finish, opts.asyncOp, counts=counts
+        )
+
+    # Their names before PyTorch 2.13.
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single
+    alltoall_base = all_to_all_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+
+    def barrier(self, opts: Any = None) -> Work:
+        asynchronous = opts is None or opts.asyncOp
+        if not asynchronous:
+            self._channel.catch_up()
+        return self._channel.make("barrier", (None, None), [], None, asynchronous)
+
+    # CUDA tensors go through host memory, where messages match by tag and progress independently.
+    def send(self, tensors: Tensors, to: int, tag: int) -> Work:
+        data = span(plain(only(tensors)).cpu())
+        return self._channel.transfer(
+            ("send", data, None, None, to, tag, None, 0), tensors[0], None
+        )
+
+    def recv(self, tensors: Tensors, source: int | None, tag: int) -> Work:
+        tensor = only(tensors)
+        out, finish = writable([tensor])
+        if tensor.is_cuda:
+            out, stream = (
+                torch.empty(tensor.shape, dtype=tensor.dtype),
+                torch.cuda.current_stream(tensor.device),
+            )
+
+            def finish() -> None:
+                with torch.cuda.stream(stream):
+                    tensor.detach().copy_(out)
+
+        return self._channel.transfer(
+            ("receive", None, span(out), None, source, tag, None, 0), tensor, finish
+        )
+
+    def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
+        return self.recv(tensors, None, tag)

@@ -1,0 +1,116 @@
+"""Turns tensors and operators into what the library takes."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from .._calls import PreMulSum
+from .._errors import InvalidArgumentError, UnsupportedError
+from .._native import Span
+
+# The type that each is stored as, and how many of those an element is.
+STORED_AS = {
+    torch.float32: ("f32", 1),
+    torch.float64: ("f64", 1),
+    torch.float16: ("f16", 1),
+    torch.bfloat16: ("bf16", 1),
+    torch.float8_e4m3fn: ("e4m3", 1),
+    torch.float8_e5m2: ("e5m2", 1),
+    torch.int8: ("i8", 1),
+    torch.int16: ("i16", 1),
+    torch.int32: ("i32", 1),
+    torch.int64: ("i64", 1),
+    torch.uint8: ("u8", 1),
+    torch.uint16: ("u16", 1),
+    torch.uint32: ("u32", 1),
+    torch.uint64: ("u64", 1),
+    torch.bool: ("u8", 1),
+    torch.complex32: ("f16", 2),
+    torch.complex64: ("f32", 2),
+    torch.complex128: ("f64", 2),
+}
+OPERATORS = {
+    ReduceOp.SUM: "sum",
+    ReduceOp.AVG: "avg",
+    ReduceOp.PRODUCT: "prod",
+    ReduceOp.MIN: "min",
+    ReduceOp.MAX: "max",
+    ReduceOp.BAND: "and",
+    ReduceOp.BOR: "or",
+    ReduceOp.BXOR: "xor",
+}
+FOR_BOOLEANS = {"sum": "max", "prod": "min"}
+
+
+def stored_as(dtype: torch.dtype) -> tuple[str, int]:
+    """Types that cannot be reduced still move, as bytes."""
+    return STORED_AS.get(dtype) or ("u8", dtype.itemsize)
+
+
+def operator(op: ReduceOp, dtype: torch.dtype) -> str | PreMulSum:
+    name = OPERATORS.get(op.op)
+    if dtype not in STORED_AS:
+        raise UnsupportedError(f"{dtype} cannot be reduced")
+    if dtype is torch.bool:
+        if name is None or name == "avg":
+            raise UnsupportedError(f"{op.op.name} is not defined for booleans")
+        return FOR_BOOLEANS.get(name, name)
+    if dtype.is_complex and name not in ("sum", "avg", None):
+        raise UnsupportedError(f"{op.op.name} is not defined for complex numbers")
+    if name is not None:
+        return name
+    factor = float(op.__getstate__()[1])
+    return PreMulSum(int(factor) if factor.is_integer() else factor)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its memory holds just its elements, in order."""
+    if tensor.layout is not torch.strided or not (tensor.is_cpu or tensor.is_cuda):
+        raise UnsupportedError(f"this call cannot take a {tensor.layout} tensor on {tensor.device}")
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def span(tensor: Tensor) -> Span:
+    """The tensor must be plain."""
+    name, numbers = stored_as(tensor.dtype)
+    device = tensor.get_device() if tensor.is_cuda else None
+    return Span(tensor.data_ptr(), tensor.numel() * numbers, name, device, tensor)
+
+
+def plain(tensor: Tensor) -> Tensor:
+    return tensor if is_plain(tensor) else tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+
+def joined(tensors: Sequence[Tensor]) -> Tensor:
+    check_alike(tensors)
+    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+
+
+def check_alike(tensors: Sequence[Tensor]) -> None:
+    if len({(tensor.dtype, tensor.device) for tensor in tensors}) != 1:
+        raise InvalidArgumentError("a call's tensors must have one type and one device")
+
+
+def lengths(tensors: Sequence[Tensor]) -> list[int]:
+    return [tensor.numel() * stored_as(tensor.dtype)[1] for tensor in tensors]
+
+
+Finish = Callable[[], None] | None
+
+
+def writable(tensors: Sequence[Tensor], keep: bool = False) -> tuple[Tensor, Finish]:
+    """A plain tensor that stands for `tensors` end to end, and what then copies it into them."""
+    first = tensors[0]
+    if len(tensors) == 1 and is_plain(first):
+        return first, None
+    check_alike(tensors)
+    sizes = [tensor.numel() for tensor in tensors]
+    whole = plain(joined(tensors)) if keep else first.new_empty(sum(sizes))
+
+    def finish() -> None:
+        for tensor, part in zip(tensors, whole.split(sizes), strict=True):
+            tensor.detach().copy_(part.view(tensor.shape))
+
+    return whole, finish

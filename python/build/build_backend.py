@@ -1,0 +1,65 @@
+"""Maturin, after a step that puts the `allring` command and the libraries in the package."""
+
+import argparse
+import json
+import shutil
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import maturin
+from maturin import (
+    build_sdist,
+    get_requires_for_build_editable,
+    get_requires_for_build_sdist,
+    get_requires_for_build_wheel,
+    prepare_metadata_for_build_editable,
+    prepare_metadata_for_build_wheel,
+)
+
+__all__ = [
+    "build_editable",
+    "build_sdist",
+    "build_wheel",
+    "get_requires_for_build_editable",
+    "get_requires_for_build_sdist",
+    "get_requires_for_build_wheel",
+    "prepare_metadata_for_build_editable",
+    "prepare_metadata_for_build_wheel",
+]
+
+BINARIES = {"allring", "libnccl.so"}
+
+
+Settings = Mapping[str, Any] | None
+
+
+def add_binaries(settings: Settings) -> None:
+    """They are built with the same profile as the extension."""
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--profile", default="release")
+    profile = parser.parse_known_args(maturin.get_maturin_pep517_args(settings))[0].profile
+    command = ["cargo", "build", "--locked", f"--profile={profile}"]
+    command.append("--message-format=json-render-diagnostics")
+    messages = subprocess.check_output(command, text=True).splitlines()
+    made = [Path(name) for line in messages for name in json.loads(line).get("filenames", [])]
+    folder = Path("python/allring/bin")
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    for name in BINARIES:
+        shutil.copy(next(path for path in made if path.name == name), folder)
+
+
+def build_wheel(
+    wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
+) -> str:
+    add_binaries(config_settings)
+    return str(maturin.build_wheel(wheel_directory, config_settings, metadata_directory))
+
+
+def build_editable(
+    wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
+) -> str:
+    add_binaries(config_settings)
+    return str(maturin.build_editable(wheel_directory, config_settings, metadata_directory))

@@ -1,0 +1,261 @@
+//! Communicators and requests.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use allring::{Algorithm, CancelToken, Options, OwnedRequest, Transport, UniqueId};
+use allring_control::lock;
+use allring_plan::Keyword;
+use pyo3::prelude::*;
+
+use crate::call::{Description, Held};
+use crate::errors::{failed, invalid, natural};
+use crate::waiting::wait;
+
+type Keywords<'py> = HashMap<String, Bound<'py, PyAny>>;
+
+/// Also returns the CUDA device.
+fn options(keywords: &Keywords<'_>) -> PyResult<(Options, Option<usize>)> {
+    fn named<K: Keyword>(name: &str, value: &Bound<'_, PyAny>) -> PyResult<K> {
+        K::from_name(value.extract::<String>()?.trim())
+            .map_err(|error| invalid(format!("{name}={value:?}: {error}")))
+    }
+    let (mut options, mut device) = (Options::new(), None);
+    for (name, value) in keywords.iter().filter(|keyword| !keyword.1.is_none()) {
+        let time = || match value.extract::<f64>()? {
+            seconds if seconds > 0.0 => {
+                Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+            }
+            _ => Err(invalid(format!("{name} must be above zero"))),
+        };
+        options = match &**name {
+            "transport" => options.transport(named::<Transport>(name, value)?),
+            "algorithm" => options.algorithm(named::<Algorithm>(name, value)?),
+            "reproducible" => options.reproducible(value.extract()?),
+            "timeout" => options.timeout(time()?),
+            "peer_timeout" => options.peer_timeout(time()?),
+            "address" => options.address(value.extract::<String>()?),
+            "job_key" => options.job_key(value.extract::<String>()?),
+            "interfaces" => options.interfaces(value.extract::<String>()?),
+            "host_id" => options.host_id(value.extract::<String>()?),
+            "cuda_device" => options.cuda_device(*device.insert(natural(name, value.extract()?)?)),
+            _ => return Err(invalid(format!("there is no option {name:?}"))),
+        };
+    }
+    Ok((options, device))
+}
+
+#[pyfunction]
+pub(crate) fn unique_id(keywords: Keywords<'_>) -> PyResult<[u8; 128]> {
+    Ok(UniqueId::new_with(&options(&keywords)?.0).map_err(failed)?.to_bytes())
+}
+
+#[pyclass(frozen, module = "allring._native")]
+pub(crate) struct Communicator {
+    /// `None` once it is closed.
+    comm: Mutex<Option<Arc<allring::Communicator>>>,
+    #[pyo3(get)]
+    rank: usize,
+    #[pyo3(get)]
+    size: usize,
+    device: Option<usize>,
+}
+
+type Shrunk = (Communicator, Vec<usize>, u64, u64);
+type Health = (String, Option<(usize, f64)>, Vec<String>, Vec<String>);
+
+impl Communicator {
+    fn of(comm: allring::Communicator, device: Option<usize>) -> Self {
+        Self {
+            rank: comm.rank(),
+            size: comm.size(),
+            comm: Mutex::new(Some(Arc::new(comm))),
+            device,
+        }
+    }
+
+    fn open(&self) -> PyResult<Arc<allring::Communicator>> {
+        let comm = lock(&self.comm).clone();
+        comm.ok_or_else(|| invalid("the communicator is closed"))
+    }
+
+    /// Init goes on in the background, so that waiting for it can be interrupted.
+    fn made(
+        py: Python<'_>,
+        keywords: &Keywords<'_>,
+        begin: impl FnOnce(&Options) -> allring::Result<allring::Communicator> + Send,
+    ) -> PyResult<Self> {
+        let ((options, device), token) = (options(keywords)?, CancelToken::new());
+        let make = || {
+            let comm = begin(&options.blocking(false))?;
+            comm.poll_until_done(&token).map(|()| Self::of(comm, device))
+        };
+        wait(py, || token.cancel(), make)?.map_err(failed)
+    }
+
+    /// For calls that take no token. An interruption revokes the communicator.
+    fn wait_for<T: Send>(
+        &self,
+        py: Python<'_>,
+        call: impl FnOnce(&allring::Communicator) -> allring::Result<T> + Send,
+    ) -> PyResult<T> {
+        let comm = self.open()?;
+        wait(py, || comm.revoke(), || call(&comm))?.map_err(failed)
+    }
+}
+
+#[pymethods]
+impl Communicator {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        id: &[u8],
+        rank: i64,
+        size: i64,
+        keywords: Keywords<'_>,
+    ) -> PyResult<Self> {
+        let id = id
+            .try_into()
+            .map_err(|_| invalid(format!("a unique id has 128 bytes, not {}", id.len())))?;
+        let (id, rank, size) = (
+            UniqueId::from_bytes(id).map_err(failed)?,
+            natural("rank", rank)?,
+            natural("size", size)?,
+        );
+        Self::made(py, &keywords, |options| {
+            allring::Communicator::new_with(&id, rank, size, options)
+        })
+    }
+
+    #[staticmethod]
+    fn from_env(py: Python<'_>, keywords: Keywords<'_>) -> PyResult<Self> {
+        Self::made(py, &keywords, allring::Communicator::from_env_with)
+    }
+
+    #[staticmethod]
+    fn local(py: Python<'_>, keywords: Vec<Keywords<'_>>) -> PyResult<Vec<Self>> {
+        let (options, devices): (Vec<_>, Vec<_>) =
+            keywords.iter().map(options).collect::<PyResult<_>>()?;
+        let ranks = py.detach(|| allring::Communicator::local_with(&options)).map_err(failed)?;
+        Ok(ranks.into_iter().zip(devices).map(|(comm, device)| Self::of(comm, device)).collect())
+    }
+
+    fn run(&self, py: Python<'_>, description: Description<'_>) -> PyResult<Option<usize>> {
+        let (comm, held) = (self.open()?, Held::new(description, self.device)?);
+        let (call, token, on_device) = (held.call(), &held.token, held.is_on_device());
+        let interrupt = || if on_device { comm.revoke() } else { token.cancel() };
+        Ok(wait(py, interrupt, || comm.run(call))?.map_err(failed)?.source)
+    }
+
+    fn run_together(&self, py: Python<'_>, descriptions: Vec<Description<'_>>) -> PyResult<()> {
+        let held = descriptions
+            .into_iter()
+            .map(|call| Held::new(call, self.device))
+            .collect::<PyResult<Vec<_>>>()?;
+        let calls: Vec<_> = held.iter().map(Held::call).collect();
+        self.wait_for(py, |comm| {
+            allring::group(calls.into_iter().map(|call| (comm, call))).map(drop)
+        })
+    }
+
+    fn start(&self, py: Python<'_>, description: Description<'_>) -> PyResult<Request> {
+        let held = Held::new(description, self.device)?;
+        let token = held.token.clone();
+        let owned = self.wait_for(py, |comm| {
+            Ok(comm.start(held, |held| held.call().cancel_token(&held.token)))
+        })?;
+        Ok(Request {
+            request: owned.request().map_err(failed)?,
+            token,
+            owned: Mutex::new(Some(owned)),
+        })
+    }
+
+    fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
+        self.wait_for(py, allring::Communicator::synchronize)
+    }
+
+    fn finalize(&self, py: Python<'_>) -> PyResult<()> {
+        self.wait_for(py, allring::Communicator::finalize)
+    }
+
+    fn split(&self, py: Python<'_>, colour: Option<i64>, key: i64) -> PyResult<Option<Self>> {
+        let colour = colour.map(|colour| natural("colour", colour)).transpose()?;
+        Ok(self
+            .wait_for(py, |comm| comm.split(colour, key))?
+            .map(|comm| Self::of(comm, self.device)))
+    }
+
+    fn shrink(&self, py: Python<'_>, excluded: Option<Vec<i64>>) -> PyResult<Shrunk> {
+        let ranks = |ranks: Vec<i64>| {
+            ranks.into_iter().map(|rank| natural("rank", rank)).collect::<PyResult<Vec<_>>>()
+        };
+        let (comm, excluded) = (self.open()?, excluded.map(ranks).transpose()?);
+        let shrink =
+            || excluded.map_or_else(|| comm.shrink(), |excluded| comm.shrink_excluding(&excluded));
+        let shrunk = wait(py, || comm.abort(), shrink)?.map_err(failed)?;
+        Ok((
+            Self::of(shrunk.communicator, self.device),
+            shrunk.survivors,
+            shrunk.completed,
+            shrunk.completed_cuda,
+        ))
+    }
+
+    fn check(&self) -> PyResult<()> {
+        self.open()?.check().map_err(failed)
+    }
+
+    fn health(&self) -> PyResult<Health> {
+        let health = self.open()?.health();
+        let straggler = health.straggler.map(|late| (late.rank, late.delay.as_secs_f64()));
+        Ok((health.to_string(), straggler, health.stalls, health.recent_calls))
+    }
+
+    fn revoke(&self) {
+        lock(&self.comm).iter().for_each(|comm| comm.revoke());
+    }
+
+    fn abort(&self) {
+        lock(&self.comm).iter().for_each(|comm| comm.abort());
+    }
+
+    fn close(&self, py: Python<'_>) {
+        let comm = lock(&self.comm).take();
+        py.detach(|| drop(comm));
+    }
+}
+
+/// Ending a communicator may wait for the progress thread, which may be waiting for Python's lock.
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        Python::try_attach(|py| self.close(py));
+    }
+}
+
+#[pyclass(frozen, module = "allring._native")]
+pub(crate) struct Request {
+    request: allring::Request,
+    token: CancelToken,
+    /// Until the first wait, which lets go of the arrays.
+    owned: Mutex<Option<OwnedRequest<Held>>>,
+}
+
+#[pymethods]
+impl Request {
+    fn done(&self) -> bool {
+        self.request.is_done()
+    }
+
+    fn cancel(&self) {
+        self.token.cancel();
+    }
+
+    fn wait(&self, py: Python<'_>) -> PyResult<Option<usize>> {
+        let outcome = wait(py, || self.cancel(), || self.request.wait())?;
+        let owned = lock(&self.owned).take();
+        drop(owned.map(OwnedRequest::wait));
+        Ok(outcome.map_err(failed)?.source)
+    }
+}

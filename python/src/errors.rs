@@ -1,0 +1,36 @@
+//! Raises the exceptions of allring/_errors.py.
+
+use allring::ErrorKind;
+use pyo3::prelude::*;
+
+fn raise(kind: ErrorKind, text: String, rank: Option<usize>, peers: &[usize]) -> PyErr {
+    Python::attach(|py| {
+        let make = py.import("allring._errors")?.getattr("make")?;
+        make.call1((format!("{kind:?}"), text, rank, peers)).map(PyErr::from_value)
+    })
+    .unwrap_or_else(|error| error)
+}
+
+/// Leaves out the caller's line, which is ours.
+pub(crate) fn failed(error: allring::Error) -> PyErr {
+    let rank = error.rank().map(|rank| format!(" on rank {rank}")).unwrap_or_default();
+    raise(
+        error.kind(),
+        format!("{} failed{rank}: {}", error.operation(), error.reason()),
+        error.rank(),
+        error.peers(),
+    )
+}
+
+pub(crate) fn invalid(text: impl Into<String>) -> PyErr {
+    raise(ErrorKind::InvalidArgument, text.into(), None, &[])
+}
+
+pub(crate) fn unsupported(text: impl Into<String>) -> PyErr {
+    raise(ErrorKind::Unsupported, text.into(), None, &[])
+}
+
+/// A number that cannot be negative.
+pub(crate) fn natural<T: TryFrom<i64>>(name: &str, value: i64) -> PyResult<T> {
+    T::try_from(value).map_err(|_| invalid(format!("the {name} cannot be {value}")))
+}

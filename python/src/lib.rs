@@ -1,0 +1,19 @@
+//! `allring._native`, which only the Python package uses. allring/_native.pyi describes it.
+
+mod array;
+mod call;
+mod communicator;
+mod dlpack;
+mod errors;
+mod waiting;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::array::Span;
+    #[pymodule_export]
+    use crate::communicator::{Communicator, Request, unique_id};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

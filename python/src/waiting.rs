@@ -1,0 +1,43 @@
+//! Waiting without Python's lock, in a way that a signal can interrupt.
+
+use std::cell::{Cell, OnceCell};
+use std::time::{Duration, Instant};
+
+use allring_transport::before_each_sleep;
+use pyo3::prelude::*;
+
+use crate::errors::unsupported;
+
+const LOOK_EVERY: Duration = Duration::from_millis(50);
+
+thread_local!(static IN_HANDLER: Cell<bool> = const { Cell::new(false) });
+
+/// Runs `body`. If a signal handler raises meanwhile, `interrupt` must make `body` return, and the handler's
+/// exception is raised in place of its result.
+pub(crate) fn wait<T: Send>(
+    py: Python<'_>,
+    interrupt: impl Fn() + Send,
+    body: impl FnOnce() -> T + Send,
+) -> PyResult<T> {
+    if IN_HANDLER.get() {
+        return Err(unsupported("a signal handler cannot make a call while another is waiting"));
+    }
+    py.detach(move || {
+        let (looked, raised) = (Cell::new(None), OnceCell::new());
+        let look = || {
+            let now = Instant::now();
+            let since = looked.get().unwrap_or(now);
+            let due = now - since >= LOOK_EVERY && raised.get().is_none();
+            looked.set(Some(if due { now } else { since }));
+            if due && !IN_HANDLER.replace(true) {
+                if let Some(Err(error)) = Python::try_attach(|py| py.check_signals()) {
+                    raised.get_or_init(|| error);
+                    interrupt();
+                }
+                IN_HANDLER.set(false);
+            }
+        };
+        let value = before_each_sleep(&look, body);
+        raised.into_inner().map_or(Ok(value), Err)
+    })
+}

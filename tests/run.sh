@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Runs the Rust, C and Python tests. It installs PyTorch and the package into target/python: from conda-forge if
+# there is micromamba, and otherwise from PyPI, which is a larger download.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+export NCCL_SOCKET_IFNAME=lo GLOO_SOCKET_IFNAME=lo PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
+
+cargo test
+
+python=target/python/bin/python
+if ! $python -c 'import torch' 2>/dev/null; then
+  if command -v micromamba >/dev/null; then
+    micromamba create --quiet --yes --prefix "$PWD/target/python" --channel conda-forge 'pytorch-cpu>=2.11' python=3.12 pip
+  else
+    python3 -m venv target/python
+    $python -m pip install --quiet 'torch>=2.11'
+  fi
+fi
+$python -m pip install --quiet numpy pytest pytest-timeout
+$python -m pip install --quiet --force-reinstall --config-settings build-args=--profile=dev .
+$python -m pytest
