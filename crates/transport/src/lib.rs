@@ -7,6 +7,7 @@ mod tcp;
 mod wait;
 
 use std::io;
+use std::os::fd::OwnedFd;
 
 use allring_plan::Signature;
 pub use interrupt::before_each_sleep;
@@ -34,6 +35,12 @@ pub enum Direction {
 /// Once the other end has been dropped and all that it sent has been received, an operation that
 /// would have to wait fails instead. A peer that breaks the format causes `InvalidData`.
 pub trait Link: Send {
+    /// Goes on with the link's set-up, which may need the other end to do the same, and says whether it is
+    /// complete. Until then only `watch` may be called too. Completing needs no later call from this end.
+    fn establish(&mut self) -> io::Result<bool> {
+        Ok(true)
+    }
+
     /// Finds room for a message of `len` bytes, at most the limit. Asking again gives the same room.
     fn reserve(&mut self, len: usize) -> io::Result<Option<*mut u8>>;
 
@@ -64,6 +71,13 @@ pub trait Link: Send {
     /// Arranges for a sleep on `interest` to end when the link can move in `direction`. Poll the link
     /// once more before sleeping.
     fn watch(&mut self, direction: Direction, interest: &mut Interest);
+}
+
+/// A fabric other than TCP, opened once for the process. It prints as what the log should call it.
+pub trait Network: std::fmt::Display + Send + Sync {
+    /// Makes one end of a link, without waiting. `socket` is a TCP connection to the other end, for the link's
+    /// set-up and to tell when that end has gone. One of the two passes `first`.
+    fn link(&self, socket: OwnedFd, first: bool, limit: usize) -> io::Result<Box<dyn Link>>;
 }
 
 #[cold]
