@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .. import _native
-from .._errors import InvalidArgumentError
+from .._errors import DeadlineError, Error, InvalidArgumentError
+from ._courier import Courier
 from ._tensors import Finish, span
-from ._work import Courier, HostWork, StreamWork, Work
+from ._work import HostWork, StreamWork, Work, add_remedy
+
+BARRIER: _native.Description = ("barrier", None, None, None, None, 0, None, 0)
 
 
 class Channel:
@@ -22,12 +27,15 @@ class Channel:
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         self._options = {"timeout": timeout.total_seconds() or None}
         # A store can outlive a group, and a whole attempt of an elastic job.
-        prefix = f"allring/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        prefix = f"allring/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{size}"
         self._key = f"{prefix}/{store.add(f'{prefix}/joined/{rank}', 1)}"
         self._store, self._rank, self._size = store, rank, size
-        self.host = self._join("host", None)
+        self._host = self._join("host", None)
         self._cuda: tuple[_native.Communicator, torch.cuda.Stream] | None = None
         self._courier = Courier()
+        # Collectives end in order, so this stands for all that were started on the host.
+        self._last_started: _native.Request | None = None
+        self._unfinished: WeakSet[HostWork] = WeakSet()
 
     def _join(self, name: str, device: int | None) -> _native.Communicator:
         key = f"{self._key}/{name}"
@@ -42,6 +50,13 @@ class Channel:
         if self._cuda[1].device != device:
             raise InvalidArgumentError(f"this group uses {self._cuda[1].device}, not {device}")
         return self._cuda
+
+    def _run(self, call: _native.Description) -> None:
+        try:
+            self._host.run(call)
+        except DeadlineError as error:
+            add_remedy(error)
+            raise
 
     def make(
         self,
@@ -61,22 +76,26 @@ class Channel:
         sample = out if data is None else data
         if sample is not None and sample.is_cuda:
             comm, side = self._for_device(sample.device)
-            stream = current = torch.cuda.current_stream(sample.device)
+            current = torch.cuda.current_stream(sample.device)
+            stream = side if asynchronous else current
             if asynchronous:
-                stream = side
                 side.wait_stream(current)
                 for tensor in (*arrays, *results):
                     if tensor is not None:
                         tensor.record_stream(side)
-            with torch.cuda.stream(stream):
-                comm.run((name, source, target, op, root, 0, counts, stream.cuda_stream))
-                if finish is not None:
+            comm.run((name, source, target, op, root, 0, counts, stream.cuda_stream))
+            if finish is not None:
+                with torch.cuda.stream(stream):
                     finish()
-                return StreamWork(results, side) if asynchronous else Work(results)
+            return StreamWork(results, side) if asynchronous else Work(results)
         call = (name, source, target, op, root, 0, counts, 0)
         if asynchronous:
-            return HostWork(results, self.host.start(call), finish, self._courier)
-        self.host.run(call)
+            self._last_started = request = self._host.start(call)
+            work = HostWork(results, request, finish, self._courier)
+            if finish is not None:
+                self._unfinished.add(work)
+            return work
+        self._run(call)
         if finish is not None:
             finish()
         return Work(results)
@@ -90,15 +109,38 @@ class Channel:
 
     def transfer(self, call: _native.Description, tensor: Tensor, finish: Finish) -> Work:
         """Each has a courier of its own, since sends and receives end in any order."""
-        return HostWork([tensor], self.host.start(call), finish, Courier())
+        return HostWork([tensor], self._host.start(call), finish, Courier())
 
-    def catch_up(self) -> None:
-        """Waits for the collectives so far."""
-        self._courier.catch_up()
+    def barrier(self, timeout: timedelta) -> None:
+        """Waits for every rank, and the collectives so far. A positive `timeout` limits that."""
         if self._cuda is not None:
             self._cuda[0].synchronize()
+        if timeout > timedelta(0):
+            request = self._host.start(BARRIER)
+            try:
+                HostWork([], request, None, self._courier).wait(timeout)
+            except DeadlineError:
+                request.cancel()
+                raise
+        else:
+            self._run(BARRIER)
+        for work in list(self._unfinished):
+            work.wait()
 
-    def each(self, act: Callable[[_native.Communicator], None]) -> None:
+    def close(self) -> None:
+        """Lets the collectives so far end first, since the peers may need this rank for them."""
+        with suppress(Error):
+            if self._last_started is not None:
+                self._last_started.wait()
+            for work in list(self._unfinished):
+                work.wait()
         if self._cuda is not None:
-            act(self._cuda[0])
-        act(self.host)
+            with suppress(Error):
+                self._cuda[0].synchronize()
+            self._cuda[0].close()
+        self._host.close()
+
+    def abort(self) -> None:
+        if self._cuda is not None:
+            self._cuda[0].abort()
+        self._host.abort()

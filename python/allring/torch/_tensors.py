@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
+from torch.nn import Parameter
 
 from .._calls import PreMulSum
 from .._errors import InvalidArgumentError, UnsupportedError
@@ -69,6 +70,9 @@ def is_plain(tensor: Tensor) -> bool:
     """Whether its memory holds just its elements, in order."""
     if tensor.layout is not torch.strided or not (tensor.is_cpu or tensor.is_cuda):
         raise UnsupportedError(f"this call cannot take a {tensor.layout} tensor on {tensor.device}")
+    # A subclass may be a wrapper with no memory of its own.
+    if type(tensor) is not Tensor and type(tensor) is not Parameter:
+        return False
     return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
@@ -80,7 +84,9 @@ def span(tensor: Tensor) -> Span:
 
 
 def plain(tensor: Tensor) -> Tensor:
-    return tensor if is_plain(tensor) else tensor.detach().resolve_conj().resolve_neg().contiguous()
+    if is_plain(tensor):
+        return tensor
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
 def joined(tensors: Sequence[Tensor]) -> Tensor:
@@ -114,3 +120,15 @@ def writable(tensors: Sequence[Tensor], keep: bool = False) -> tuple[Tensor, Fin
             tensor.detach().copy_(part.view(tensor.shape))
 
     return whole, finish
+
+
+def on_host(tensor: Tensor) -> tuple[Tensor, Finish]:
+    """As `writable`, in host memory for a CUDA tensor. The copy follows the current stream."""
+    staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    stream = torch.cuda.current_stream(tensor.device)
+
+    def finish() -> None:
+        with torch.cuda.stream(stream):
+            tensor.detach().copy_(staged)
+
+    return staged, finish

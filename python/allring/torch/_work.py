@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections import deque
 from collections.abc import Sequence
 from datetime import timedelta
 
@@ -11,11 +10,17 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from .._errors import DeadlineError, Error
+from .._errors import DeadlineError
 from .._native import Request
+from ._courier import Courier, CourierThread
 from ._tensors import Finish
 
 NO_TIMEOUT = timedelta(0)
+
+
+def add_remedy(error: DeadlineError) -> None:
+    """The group's timeout overrides ALLRING_TIMEOUT, which is what one would try first."""
+    error.args = (f"{error}. The timeout is set by init_process_group or new_group",)
 
 
 class Work(dist.Work):
@@ -51,25 +56,26 @@ class StreamWork(Work):
 
     def __init__(self, tensors: Sequence[Tensor], stream: torch.cuda.Stream) -> None:
         super().__init__(tensors)
-        self._device, self._end = stream.device, stream.record_event()
-        self._future = super().get_future()
+        self._stream, self._end = stream, stream.record_event()
 
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
-        torch.cuda.current_stream(self._device).wait_event(self._end)
+        torch.cuda.current_stream(self._stream.device).wait_event(self._end)
         return True
 
     def is_completed(self) -> bool:
         return bool(self._end.query())
 
     def get_future(self) -> Future[list[Tensor]]:
-        return self._future
+        # The future makes its users wait for the stream on which it was completed.
+        with torch.cuda.stream(self._stream):
+            return super().get_future()
 
 
 class HostWork(Work):
     """A request. If it has something to finish, or a future, a courier waits for it."""
 
     def __init__(
-        self, tensors: Sequence[Tensor], request: Request, finish: Finish, courier: "Courier"
+        self, tensors: Sequence[Tensor], request: Request, finish: Finish, courier: Courier
     ) -> None:
         super().__init__(tensors)
         self._request, self._finish, self._courier = request, finish, courier
@@ -77,7 +83,7 @@ class HostWork(Work):
         self._future: Future[list[Tensor]] | None = None
         self._source: int | None = None
         if finish is not None:
-            courier.add(self)
+            courier.add(request, self._outcome)
 
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
         if timeout > NO_TIMEOUT:
@@ -86,7 +92,11 @@ class HostWork(Work):
                 if time.monotonic() > deadline:
                     raise DeadlineError(f"the call did not end within {timeout}")
                 time.sleep(0.001)
-        self._source = self._request.wait()
+        try:
+            self._source = self._request.wait()
+        except DeadlineError as error:
+            add_remedy(error)
+            raise
         for work in self._earlier:
             work.wait()
         with self._lock:
@@ -96,19 +106,21 @@ class HostWork(Work):
                 self._finish = None
         return True
 
-    def is_completed(self) -> bool:
-        if self._request.done():
-            self.exception()
-            return True
-        return False
-
-    def exception(self) -> Error | None:
+    def _outcome(self) -> Exception | None:
         try:
-            if self._request.done():
-                self.wait()
-        except Error as error:
+            self.wait()
+        except Exception as error:
             return error
         return None
+
+    def is_completed(self) -> bool:
+        if not self._request.done():
+            return False
+        self._outcome()
+        return True
+
+    def exception(self) -> Exception | None:
+        return self._outcome() if self._request.done() else None
 
     def is_success(self) -> bool:
         return self.exception() is None
@@ -120,47 +132,17 @@ class HostWork(Work):
 
     def get_future(self) -> Future[list[Tensor]]:
         if self._future is None:
-            self._inner: Future[list[Tensor]] = Future()
+            inner: Future[list[Tensor]] = Future()
             # An exception reaches C++ only if a callback raises it.
-            self._future = self._inner.then(lambda inner: inner.wait())
-            self._courier.add(self)
+            self._future = inner.then(lambda ended: ended.wait())
+            # A callback that waits for this future holds up the courier that runs it.
+            in_callback = isinstance(threading.current_thread(), CourierThread)
+            courier = Courier() if in_callback else self._courier
+            courier.add(self._request, lambda: self._resolve(inner))
         return self._future
 
-    def deliver(self) -> None:
-        try:
-            self.wait()
-        except Exception as error:
-            if self._future is not None and not self._inner.done():
-                self._inner.set_exception(error)
+    def _resolve(self, future: Future[list[Tensor]]) -> None:
+        if (error := self._outcome()) is None:
+            future.set_result(self.result())
         else:
-            if self._future is not None and not self._inner.done():
-                self._inner.set_result(self.result())
-
-
-class Courier:
-    """Delivers work in order, on a thread that lasts while there is some."""
-
-    def __init__(self) -> None:
-        self._queue: deque[HostWork] = deque()
-        self._lock = threading.Lock()
-
-    def add(self, work: HostWork) -> None:
-        with self._lock:
-            self._queue.append(work)
-            if len(self._queue) == 1:
-                threading.Thread(target=self._run, name="allring-courier").start()
-
-    def _run(self) -> None:
-        while True:
-            self._queue[0].deliver()
-            with self._lock:
-                self._queue.popleft()
-                if not self._queue:
-                    return
-
-    def catch_up(self) -> None:
-        """Finishes the queued work on this thread."""
-        with self._lock:
-            queued = list(self._queue)
-        for work in queued:
-            work.wait()
+            future.set_exception(error)
