@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 WORDS, WIDTH, HEADS, LENGTH, STEPS = 96, 48, 6, 16, 8
 
@@ -34,6 +35,16 @@ def with_fsdp(model, device):
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     for part in (*model[1:-1], model):
         fully_shard(part, mesh=mesh)
+    return model
+
+
+def with_tensor_parallel(model, device):
+    """Splits each block's heads and hidden units. Every rank must then see the whole batch."""
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    plan = {name: ColwiseParallel() for name in ("query", "key", "value", "up")}
+    plan |= {name: RowwiseParallel() for name in ("out", "down")}
+    for block in model[1:-1]:
+        parallelize_module(block, mesh, plan)
     return model
 
 
