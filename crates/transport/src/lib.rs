@@ -4,6 +4,7 @@ mod interrupt;
 mod loopback;
 pub mod shm;
 mod tcp;
+pub mod verbs;
 mod wait;
 
 use std::io;
