@@ -31,7 +31,7 @@ enum Step {
 
 fn open_link(rogue: &Group) -> ShmLink {
     loop {
-        match rogue.link(0, Lane::Mail, Medium::Memory).unwrap() {
+        match rogue.link(0, Lane::Mail, 0, Medium::Memory).unwrap() {
             Some(memory) => {
                 let limit = message_limit(&Topology::of_hosts([0, 0]));
                 return ShmLink::open(memory.as_fd(), false, limit).unwrap();

@@ -20,7 +20,7 @@ fn dial(ticket: &Ticket) -> io::Result<FramedSocket> {
 }
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let (ticket, rendezvous) = Ticket::issue(Ipv4Addr::LOCALHOST.into()).unwrap();
+    let (ticket, rendezvous) = Ticket::issue(&[Ipv4Addr::LOCALHOST.into()]).unwrap();
     let mut ranks = [dial(&ticket).unwrap(), dial(&ticket).unwrap()];
     for (index, frame) in pieces(bytes).enumerate() {
         let _ = ranks[index % 2].send(frame);

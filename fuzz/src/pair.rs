@@ -24,13 +24,14 @@ impl Pair {
     /// Fails if rank 0 refuses rank 1's `profile`.
     pub fn meet(profile: Vec<u8>) -> allring::Result<Self> {
         Logging::new().level(LogLevel::None).apply()?;
-        let (ticket, _rendezvous) = Ticket::issue(Ipv4Addr::LOCALHOST.into()).unwrap();
+        let (ticket, _rendezvous) = Ticket::issue(&[Ipv4Addr::LOCALHOST.into()]).unwrap();
         let rogue = std::thread::spawn(move || {
             let application = Application {
                 ticket,
                 rank: 1,
                 size: 2,
-                ip: None,
+                interfaces: None,
+                streams: None,
                 host_id: None,
                 profile: Ok(profile),
                 timeout: TIMEOUT,

@@ -25,6 +25,7 @@ class Options(TypedDict, total=False):
     address: str | None
     job_key: str | None
     interfaces: str | None
+    tcp_streams: int | None
     host_id: str | None
     cuda_device: int | None
 

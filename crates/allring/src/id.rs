@@ -1,8 +1,9 @@
 //! The id that ranks share to find each other.
 
 use std::fmt;
+use std::net::Ipv4Addr;
 
-use allring_control::{InterfaceFilter, Ticket};
+use allring_control::Ticket;
 use allring_plan::Fault;
 
 use crate::error::Origin;
@@ -35,14 +36,14 @@ impl UniqueId {
     }
 
     pub(crate) fn make(settings: &Settings) -> Result<Self, Fault> {
-        if let Some(address) = settings.address {
-            return Ok(Self(Ticket::at(address, settings.job_key.as_deref())));
+        if let Some(venue) = &settings.address {
+            return Ok(Self(Ticket::at(venue.clone(), settings.job_key.as_deref())));
         }
-        let ip = settings
-            .ip
-            .or(settings.launch_address.map(|local| local.ip()))
-            .map_or_else(|| InterfaceFilter::default().choose(), Ok)?;
-        let (ticket, rendezvous) = Ticket::issue(ip)?;
+        let ips = match settings.local {
+            true => vec![Ipv4Addr::LOCALHOST.into()],
+            false => settings.interfaces.clone().unwrap_or_default().candidates()?.ips,
+        };
+        let (ticket, rendezvous) = Ticket::issue(&ips)?;
         rendezvous.detach();
         Ok(Self(ticket))
     }

@@ -45,7 +45,7 @@ impl Communicator {
         let launch = Launch::read().and_then(|launch| launch.ok_or_else(no_launcher));
         let Launch { rank, size, .. } = launch.map_err(|fault| origin.error(None, fault))?;
         let joined = options.resolve().and_then(|mut settings| {
-            settings.address = settings.address.or(settings.launch_address);
+            settings.address = settings.address.or(settings.launch_address.take());
             if settings.address.is_none() {
                 return Err(unset(
                     "NCCL_COMM_ID is not set: set it to a host:port at which rank 0 can listen",
@@ -107,7 +107,8 @@ fn join(
         ticket,
         rank,
         size,
-        ip: settings.ip,
+        interfaces: settings.interfaces.as_ref().filter(|_| !settings.local),
+        streams: settings.tcp_streams,
         host_id: settings.host_id.as_deref(),
         profile: Profile::of(&settings).map(|profile| wire::encode(&profile)),
         timeout: settings.timeout,
@@ -123,7 +124,7 @@ fn join_locally(options: &[Options]) -> Result<Vec<Communicator>, Fault> {
     let size = options.len();
     check_rank(0, size)?;
     let settings = options.iter().map(Options::resolve).collect::<Result<Vec<_>, _>>()?;
-    let (ticket, _rendezvous) = Ticket::issue(Ipv4Addr::LOCALHOST.into())?;
+    let (ticket, _rendezvous) = Ticket::issue(&[Ipv4Addr::LOCALHOST.into()])?;
     let abandoned = CancelToken::new();
     let first_fault = std::sync::OnceLock::new();
     let fail = |fault| {
@@ -132,7 +133,7 @@ fn join_locally(options: &[Options]) -> Result<Vec<Communicator>, Fault> {
     };
     let joined: Vec<_> = std::thread::scope(|threads| {
         let spawn = |(rank, settings)| {
-            let (settings, abandoned) = (Settings { ip: None, ..settings }, &abandoned);
+            let (settings, abandoned) = (Settings { local: true, ..settings }, &abandoned);
             let work = move || {
                 let core = join(ticket, rank, size, settings, abandoned).map_err(fail).ok()?;
                 Some(Communicator::born(Birth::over(core), rank, size))

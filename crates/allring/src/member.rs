@@ -8,6 +8,7 @@ use allring_control::{Cause, Endpoint, Group, Lane, Wait, Waiting, wire};
 use allring_cuda::{Gpu, GpuInfo};
 use allring_log::log;
 use allring_plan::{ErrorKind, Fault, Rank, Site, Topology};
+use allring_transport::Network;
 use serde::{Deserialize, Serialize};
 
 use crate::job::Job;
@@ -46,6 +47,8 @@ pub(crate) struct Member {
     pub group: Group,
     pub settings: Settings,
     pub topology: Topology,
+    /// What ranks that do not share memory use, unless that is TCP.
+    pub network: Option<&'static dyn Network>,
     pub gpus: Vec<Option<GpuInfo>>,
     /// Whether ranks outnumber cores on this machine.
     pub crowded: bool,
@@ -94,6 +97,7 @@ impl Member {
             group,
             settings,
             topology,
+            network: None,
             gpus,
             crowded,
             sharing_machine,

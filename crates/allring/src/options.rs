@@ -1,10 +1,9 @@
 //! How a communicator is set up, in code or through variables.
 
 use std::fmt;
-use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use allring_control::{InterfaceFilter, Reservation, resolve};
+use allring_control::{InterfaceFilter, MOST_ADDRESSES, Reservation, Venue, resolve};
 use allring_log::{parse_switch, text_variable, variable};
 use allring_plan::{ErrorKind, Fault, Keyword};
 
@@ -22,6 +21,7 @@ pub struct Options {
     address: Option<String>,
     job_key: Option<String>,
     interfaces: Option<String>,
+    tcp_streams: Option<usize>,
     host_id: Option<String>,
     cancel: Option<CancelToken>,
     cuda_device: Option<usize>,
@@ -74,9 +74,15 @@ impl Options {
     }
 
     /// The network interfaces to listen on (`NCCL_SOCKET_IFNAME`): name prefixes such as `"eth,ib"`,
-    /// after `^` to exclude them and `=` to match whole names.
+    /// after `^` to exclude them and `=` to match whole names. Data is spread over all that a list includes.
     pub fn interfaces(self, filter: impl Into<String>) -> Self {
         Self { interfaces: Some(filter.into()), ..self }
+    }
+
+    /// How many TCP connections make a link, up to 8 (`ALLRING_TCP_STREAMS`). The default is one for each 25 Gbit/s
+    /// of each of the chosen [interfaces](Self::interfaces). Two ranks use the larger of their numbers.
+    pub fn tcp_streams(self, streams: usize) -> Self {
+        Self { tcp_streams: Some(streams), ..self }
     }
 
     /// This host's identity (`NCCL_HOSTID`). Ranks with different identities never share memory.
@@ -137,6 +143,10 @@ impl Options {
         let text = |set: &Option<String>, names| {
             set.clone().map_or_else(|| text_variable(names), |s| Ok(Some(s)))
         };
+        interfaces.as_ref().map(InterfaceFilter::candidates).transpose()?;
+        let launch_address = variable(&[Reservation::VARIABLE], resolve)?;
+        let address = parsed(&self.address, &["ALLRING_COMM_ID", "NCCL_COMM_ID"], resolve)?;
+        let streams = self.tcp_streams.map(|streams| streams.to_string());
         Ok(Settings {
             transport: or_variable(&self.transport, &["ALLRING_TRANSPORT"], Transport::from_name)?,
             algorithm: or_variable(&self.algorithm, &["ALLRING_ALGO"], Algorithm::from_name)?,
@@ -150,10 +160,13 @@ impl Options {
                 parse_duration,
             )?
             .unwrap_or(Duration::from_secs(30)),
-            address: parsed(&self.address, &["ALLRING_COMM_ID", "NCCL_COMM_ID"], resolve)?,
-            launch_address: variable(&[Reservation::VARIABLE], resolve)?,
+
+            local: launch_address.is_some() && address.is_none(),
+            address,
+            launch_address,
             job_key: text(&self.job_key, &["ALLRING_JOB_KEY"])?,
-            ip: interfaces.as_ref().map(InterfaceFilter::choose).transpose()?,
+            interfaces,
+            tcp_streams: parsed(&streams, &["ALLRING_TCP_STREAMS"], parse_streams)?,
             host_id: text(&self.host_id, &["ALLRING_HOSTID", "NCCL_HOSTID"])?,
             cancel: self.cancel.clone().unwrap_or_default(),
             cuda_device: self.cuda_device,
@@ -179,6 +192,7 @@ impl fmt::Debug for Options {
             .field("peer_timeout", &self.peer_timeout)
             .field("address", &self.address)
             .field("interfaces", &self.interfaces)
+            .field("tcp_streams", &self.tcp_streams)
             .field("host_id", &self.host_id)
             .field("cuda_device", &self.cuda_device)
             .field("blocking", &self.blocking)
@@ -195,17 +209,25 @@ pub(crate) struct Settings {
     pub reproducible: bool,
     pub timeout: Duration,
     pub peer_timeout: Duration,
-    pub address: Option<SocketAddr>,
+    pub address: Option<Venue>,
     /// Set under `allring run`.
-    pub launch_address: Option<SocketAddr>,
+    pub launch_address: Option<Venue>,
+    /// Whether the whole job is known to be on this host, so that it listens only on loopback.
+    pub local: bool,
     pub job_key: Option<String>,
-    /// The address of the chosen interface, if the user chose.
-    pub ip: Option<IpAddr>,
+    pub interfaces: Option<InterfaceFilter>,
+    pub tcp_streams: Option<u8>,
     pub host_id: Option<String>,
     pub cancel: CancelToken,
     pub cuda_device: Option<usize>,
     pub blocking: bool,
     pub hold_failed_streams: bool,
+}
+
+fn parse_streams(text: &str) -> Result<u8, String> {
+    let streams =
+        text.parse().ok().filter(|&streams| (1..=MOST_ADDRESSES).contains(&usize::from(streams)));
+    streams.ok_or_else(|| format!("expected 1 to {MOST_ADDRESSES}"))
 }
 
 fn parse_duration(text: &str) -> Result<Duration, &'static str> {

@@ -245,3 +245,39 @@ fn a_rank_without_its_gpu_fails_init_everywhere_with_the_reason() {
     });
     Job::new(2).run();
 }
+
+#[test]
+fn a_link_can_have_several_tcp_streams() {
+    with_each_rank(|comm| {
+        let mut rng = allring_trial::Rng::new(1);
+        for collective in allring_trial::Case::COLLECTIVES {
+            let case = allring_trial::Case::random(collective, 3, 400_000, &mut rng);
+            check(&comm, &allring_trial::Device::Host, case, 0);
+        }
+    });
+    let job = Job::over(3, "tcp").set("NCCL_DEBUG", "INFO").set_on(1, "ALLRING_TCP_STREAMS", 3);
+    assert_says(&job.run()[0], &["rank 1 via tcp, in 3 streams", "rank 2 via tcp\n"]);
+}
+
+#[test]
+fn both_sides_name_a_protocol_version_that_differs() {
+    use std::io::{Read, Write};
+    const INTRODUCTION: &[u8] = b"\x0a\0\0\0allring\0\x63\0";
+    in_each_rank(|_, _| {
+        assert_says(Communicator::from_env().unwrap_err(), &["protocol version 99"])
+    });
+    let mut job = Job::new(2);
+    let newer = std::net::TcpListener::bind(job.reservation.address()).unwrap();
+    job.start_rank(1);
+    let (mut socket, mut answer) = (newer.accept().unwrap().0, Vec::new());
+    socket.write_all(INTRODUCTION).and_then(|()| socket.read_to_end(&mut answer)).unwrap();
+    assert!(answer.ends_with(b"allring\0\x01\0"));
+    job.succeed([1]);
+
+    drop(newer);
+    job.start_rank(0);
+    let mut socket =
+        eventually("rank 0", || std::net::TcpStream::connect(job.reservation.address()).ok());
+    socket.write_all(INTRODUCTION).unwrap();
+    eventually("a warning", || job.output(0).contains("protocol version 99").then_some(()));
+}

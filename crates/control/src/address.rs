@@ -1,9 +1,39 @@
-//! Chooses the address that this process listens on.
+//! Chooses the addresses that this process listens on.
 
+use std::cmp::Reverse;
+use std::collections::HashSet;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::str::FromStr;
 
 use allring_plan::{ErrorKind, Fault};
+use if_addrs::Interface;
+
+/// A rank advertises at most this many addresses, and opens at most this many streams to a peer.
+pub const MOST_ADDRESSES: usize = 8;
+
+/// What one TCP stream can be counted on to carry, in Mbit/s.
+const STREAM_SPEED: u32 = 25_000;
+
+/// The addresses at which a process can be tried, best first.
+pub struct Candidates {
+    pub ips: Vec<IpAddr>,
+    /// How many of the first are on interfaces that should all carry data.
+    pub rails: usize,
+    /// How many TCP streams it takes to fill those.
+    pub streams: usize,
+}
+
+impl Candidates {
+    pub fn only(ip: IpAddr) -> Self {
+        Self { ips: vec![ip], rails: 1, streams: 1 }
+    }
+}
+
+/// In Mbit/s, or 0 if the interface does not say.
+fn speed(interface: &str) -> u32 {
+    let text = std::fs::read_to_string(format!("/sys/class/net/{interface}/speed"));
+    text.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(0)
+}
 
 /// A list of interface name prefixes. `^` in front excludes them, and `=` matches whole names.
 #[derive(Clone, Debug, Default)]
@@ -42,37 +72,91 @@ impl InterfaceFilter {
         }
     }
 
-    /// The best address that passes: a real interface before a bridge for containers or loopback, and
-    /// IPv4 before IPv6.
-    pub fn choose(&self) -> Result<IpAddr, Fault> {
+    /// The addresses that pass, in the user's order, then faster first, with bridges for containers last and
+    /// IPv4 before IPv6. Loopback, and interfaces that are down, count only if there is nothing else.
+    pub fn candidates(&self) -> Result<Candidates, Fault> {
         let all = if_addrs::get_if_addrs().map_err(|error| Fault::system("getifaddrs", error))?;
         let usable = all.iter().filter(|found| !(found.is_link_local() && found.ip().is_ipv6()));
-        let ranked = usable.filter_map(|found| {
-            let bridge = ["docker", "virbr", "br-"].iter().any(|name| found.name.starts_with(name));
-            let down = !found.is_loopback() && !found.is_oper_up();
-            let rank = (self.preference(&found.name)?, down, found.is_loopback(), bridge);
-            Some((rank, found.ip().is_ipv6(), found.ip()))
+        let mut passed: Vec<_> =
+            usable.filter(|found| self.preference(&found.name).is_some()).collect();
+        let tier =
+            |found: &Interface| (!found.is_loopback() && !found.is_oper_up(), found.is_loopback());
+        let best =
+            passed.iter().map(|found| tier(found)).min().ok_or_else(|| self.no_match(&all))?;
+        passed.retain(|found| tier(found) == best);
+        passed.sort_by_cached_key(|found| {
+            let bridge =
+                ["docker", "virbr", "br-", "cni"].iter().any(|name| found.name.starts_with(name));
+            (
+                self.preference(&found.name),
+                bridge,
+                Reverse(speed(&found.name)),
+                found.ip().is_ipv6(),
+            )
         });
-        ranked.min_by_key(|&(rank, ipv6, _)| (rank, ipv6)).map(|best| best.2).ok_or_else(|| {
-            let mut names: Vec<_> = all.iter().map(|found| found.name.as_str()).collect();
-            names.sort_unstable();
-            names.dedup();
-            let text = format!(
-                "NCCL_SOCKET_IFNAME={:?} matches no interface with an address; there are: {}",
-                self.text,
-                names.join(", ")
-            );
-            Fault::new(ErrorKind::Configuration, text)
-        })
+        // Each interface's best address comes before any other's second.
+        let mut seen = HashSet::new();
+        let (firsts, rest): (Vec<_>, Vec<_>) =
+            passed.into_iter().partition(|found| seen.insert(&found.name));
+        // Unasked, a second interface is more likely to be for management than for data.
+        let rails = if self.exclude || self.names.is_empty() {
+            1
+        } else {
+            firsts.len().min(MOST_ADDRESSES)
+        };
+        let each =
+            speed(&firsts[0].name).div_ceil(STREAM_SPEED).clamp(1, (MOST_ADDRESSES / rails) as u32);
+        let mut ips: Vec<_> = firsts.iter().chain(&rest).map(|found| found.ip()).collect();
+        // A list that is cut short must still have both families.
+        if let Some(other) = ips
+            .iter()
+            .position(|ip| ip.is_ipv6() != ips[0].is_ipv6())
+            .filter(|&other| other > rails)
+        {
+            ips[rails..=other].rotate_right(1);
+        }
+        Ok(Candidates { ips, rails, streams: rails * each as usize })
+    }
+
+    fn no_match(&self, all: &[Interface]) -> Fault {
+        let mut names: Vec<_> = all.iter().map(|found| found.name.as_str()).collect();
+        names.sort_unstable();
+        names.dedup();
+        let text = format!(
+            "NCCL_SOCKET_IFNAME={:?} matches no interface with an address; there are: {}",
+            self.text,
+            names.join(", ")
+        );
+        Fault::new(ErrorKind::Configuration, text)
     }
 }
 
-/// Resolves `host:port`, preferring IPv4 so that all ranks take the same address.
-pub fn resolve(text: &str) -> Result<SocketAddr, String> {
+/// Where rank 0 is to be found.
+#[derive(Clone, Debug)]
+pub struct Venue {
+    pub addresses: Vec<SocketAddr>,
+    /// Whether they come from a host's name, which other hosts may resolve differently.
+    pub named: bool,
+}
+
+impl From<SocketAddr> for Venue {
+    fn from(address: SocketAddr) -> Self {
+        Self { addresses: vec![address], named: false }
+    }
+}
+
+/// Resolves `host:port`.
+pub fn resolve(text: &str) -> Result<Venue, String> {
     let found = text.to_socket_addrs().map_err(|error| format!("expected host:port: {error}"))?;
-    match found.min_by_key(SocketAddr::is_ipv6) {
+    let mut addresses: Vec<_> = found.collect();
+    addresses.sort_unstable();
+    addresses.dedup();
+    let named =
+        text.parse::<SocketAddr>().is_err() && !text.to_ascii_lowercase().starts_with("localhost:");
+    match addresses.first() {
         Some(address) if address.port() == 0 => Err("the port must not be 0".into()),
-        found => found.ok_or_else(|| "the host has no address".into()),
+        Some(_) => Ok(Venue { addresses, named }),
+        None => Err("the host has no address".into()),
     }
 }
 

@@ -1,20 +1,21 @@
 //! A rank's side of the rendezvous.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use allring_log::log;
 use allring_plan::{ErrorKind, Fault, Rank, name_ranks};
 use socket2::Socket;
 
-use crate::connection::{Connection, listen, local_address, unix_address};
+use crate::approach::Approach;
+use crate::card::Doors;
+use crate::connection::{Connection, listen, listen_on_some, local_address, unix_address};
 use crate::endpoint::shared_memory;
 use crate::fork::Private;
-use crate::handshake::{Dialled, Dialler};
 use crate::secret::{Secret, random};
-use crate::wire::{Purpose, Reply, Request, decode, encode};
-use crate::{Card, Ticket, rendezvous};
+use crate::wire::{Reply, Request, decode, encode};
+use crate::{Candidates, Card, InterfaceFilter, MOST_ADDRESSES, Rendezvous, Ticket, rendezvous};
 
 /// How often a waiting rank looks for a cancellation.
 const SLICE: Duration = Duration::from_millis(10);
@@ -27,8 +28,10 @@ pub struct Application<'a> {
     pub ticket: Ticket,
     pub rank: Rank,
     pub size: usize,
-    /// Where to listen. By default, on the address from which we reach the rendezvous.
-    pub ip: Option<IpAddr>,
+    /// Where to listen. By default, on loopback if the rendezvous is there, and otherwise everywhere else.
+    pub interfaces: Option<&'a InterfaceFilter>,
+    /// TCP streams to each peer. By default, enough for the interfaces' speed.
+    pub streams: Option<u8>,
     pub host_id: Option<&'a str>,
     /// A rank that could not make its profile still comes, to tell the others why.
     pub profile: Result<Vec<u8>, Fault>,
@@ -45,20 +48,32 @@ pub struct Meeting {
 }
 
 impl Application<'_> {
+    fn candidates(&self) -> Result<Candidates, Fault> {
+        match self.interfaces {
+            Some(filter) => filter.candidates(),
+            None if self.ticket.is_local() => Ok(Candidates::only(self.ticket.address().ip())),
+            None => InterfaceFilter::default().candidates(),
+        }
+    }
+
+    fn host_rendezvous(&self) -> Result<Rendezvous, Fault> {
+        let doors = self.ticket.doors(&self.candidates()?.ips)?;
+        if let Some(door) =
+            doors.iter().find(|door| !door.ip().is_loopback() && !self.ticket.has_secret())
+        {
+            log!(Warn, Bootstrap, 0, "listening on {door} with no secret; set ALLRING_JOB_KEY");
+        }
+        rendezvous::start(listen_on_some(&doors)?, self.ticket.secret)
+    }
+
     /// Waits until every rank has come.
     pub fn meet(self) -> Result<Meeting, Fault> {
-        let Ticket { address, secret, hosted_by_rank_0 } = self.ticket;
-        let hosting = hosted_by_rank_0 && self.rank == 0;
-        if hosting && !self.ticket.has_secret() && !address.ip().is_loopback() {
-            log!(Warn, Bootstrap, 0, "listening on {address} with no secret; set ALLRING_JOB_KEY");
-        }
-        let rendezvous = hosting.then(|| rendezvous::start(address, secret)).transpose()?;
-        let host = hosted_by_rank_0.then_some(0);
+        let host = self.ticket.hosted_by_rank_0.then_some(0);
+        let rendezvous = (host == Some(self.rank)).then(|| self.host_rendezvous()).transpose()?;
         let mut visit = Visit {
             application: &self,
             start: Instant::now(),
             warned: false,
-            grace: None,
             missing: Vec::new(),
             host,
         };
@@ -83,8 +98,6 @@ struct Visit<'a> {
     application: &'a Application<'a>,
     start: Instant,
     warned: bool,
-    /// When to break off the handshake, once this rank has given up.
-    grace: Option<Instant>,
     /// The ranks that had not come when we last heard.
     missing: Vec<Rank>,
     /// A rank in the process that runs the rendezvous.
@@ -93,7 +106,7 @@ struct Visit<'a> {
 
 impl Visit<'_> {
     fn awaited(&self) -> (String, Vec<Rank>) {
-        let address = self.application.ticket.address;
+        let address = self.application.ticket.address();
         match self.host {
             _ if !self.missing.is_empty() => {
                 (format!("{} to join", name_ranks(&self.missing)), self.missing.clone())
@@ -121,86 +134,55 @@ impl Visit<'_> {
         Ok(())
     }
 
-    fn check_patience_in_handshake(&mut self) -> Result<(), Fault> {
-        self.check_patience().or_else(|fault| {
-            let now = Instant::now();
-            if now < *self.grace.get_or_insert(now + HANDSHAKE_GRACE) { Ok(()) } else { Err(fault) }
-        })
-    }
-
-    fn receive(
-        &mut self,
-        connection: &mut Connection,
-        check_patience: fn(&mut Self) -> Result<(), Fault>,
-    ) -> Result<io::Result<Vec<u8>>, Fault> {
+    fn receive(&mut self, connection: &mut Connection) -> Result<io::Result<Vec<u8>>, Fault> {
         loop {
             connection.flush();
             if let Some(outcome) = connection.receive().transpose() {
                 return Ok(outcome.map(|frame| frame.bytes));
             }
-            check_patience(self)?;
+            self.check_patience()?;
             connection.wait(SLICE);
         }
     }
 
-    fn try_connect(&mut self) -> Result<io::Result<Connection>, Fault> {
-        let ticket = self.application.ticket;
-        let start = || Ok((Connection::dial(&ticket.address.into())?, random()?));
-        let (mut connection, nonce) = match start() {
-            Ok(started) => started,
-            Err(error) => return Ok(Err(error)),
-        };
-        // A socket that dials an unused local port can be given that very port, and reach itself.
-        if local_address(connection.socket()).is_ok_and(|ours| ours == ticket.address) {
-            let _ = connection.socket().set_linger(Some(Duration::ZERO));
-            return Ok(Err(io::ErrorKind::ConnectionRefused.into()));
-        }
-        let mut dialler = Dialler::new(ticket.secret, nonce, Purpose::Rendezvous);
-        loop {
-            let frame = self.receive(&mut connection, Self::check_patience_in_handshake)?;
-            match frame.and_then(|frame| dialler.read(&frame)) {
-                Ok(Dialled::Send(hello)) => connection.send(&hello, None),
-                Ok(Dialled::Done(_)) => return Ok(Ok(connection)),
-                Err(error) => return Ok(Err(error)),
-            }
-        }
-    }
-
+    /// Tries all the ticket's addresses at once, and takes the first that proves to be the rendezvous.
     fn connect(&mut self) -> Result<Connection, Fault> {
-        use io::ErrorKind::{ConnectionRefused, InvalidData, PermissionDenied};
-        let Ticket { address, hosted_by_rank_0, .. } = self.application.ticket;
+        let ticket = self.application.ticket;
+        let mut approaches: Vec<_> = ticket.addresses().into_iter().map(Approach::new).collect();
+        let mut gave_up = None;
         loop {
-            let error = match self.try_connect()? {
-                Ok(connection) => return Ok(connection),
-                Err(error) => error,
-            };
-            match error.kind() {
-                InvalidData | PermissionDenied => {
-                    let text = format!("cannot join the rendezvous at {address}: {error}");
-                    return Err(Fault::new(ErrorKind::Protocol, text));
-                }
-                ConnectionRefused if !hosted_by_rank_0 => {
-                    let text = format!(
-                        "nobody listens at {address}: the unique id was already used, or its maker has ended"
-                    );
-                    return Err(Fault::new(ErrorKind::PeerLost, text));
-                }
-                _ => {}
+            if let Some(connection) =
+                approaches.iter_mut().find_map(|approach| approach.poll(ticket.secret))
+            {
+                return Ok(connection);
             }
-            let with_error = |fault: Fault| Fault { text: format!("{fault}: {error}"), ..fault };
-            self.check_patience().map_err(with_error)?;
-            std::thread::sleep((self.start.elapsed() / 8).clamp(SLICE / 10, 5 * SLICE));
+            check_prospects(&approaches, ticket.hosted_by_rank_0)?;
+            let shaking_hands = approaches.iter().find_map(Approach::connected);
+            if let Err(fault) = self.check_patience()
+                && (shaking_hands.is_none()
+                    || gave_up.get_or_insert_with(Instant::now).elapsed() > HANDSHAKE_GRACE)
+            {
+                return Err(Fault {
+                    text: format!("{fault}{}", describe_errors(&approaches)),
+                    ..fault
+                });
+            }
+            let pause = (self.start.elapsed() / 8).clamp(SLICE / 10, 5 * SLICE);
+            match shaking_hands.or(approaches.iter().find_map(Approach::connection)) {
+                Some(connection) => connection.wait(pause),
+                None => std::thread::sleep(pause),
+            }
         }
     }
 
     fn join(&mut self, connection: &mut Connection) -> Result<Meeting, Fault> {
         let Application { ticket, rank, size, .. } = *self.application;
         self.check_patience()?;
-        let (card, listeners) = self.open_doors(connection)?;
+        let (card, listeners) = self.open_doors()?;
         connection.trust();
         connection.send(&encode(&Request::Join { rank, size, card }), None);
         loop {
-            match self.receive(connection, Self::check_patience)?.and_then(|frame| decode(&frame)) {
+            match self.receive(connection)?.and_then(|frame| decode(&frame)) {
                 Ok(Reply::Waiting { missing, host }) => {
                     log!(
                         Info,
@@ -230,17 +212,19 @@ impl Visit<'_> {
         }
     }
 
-    fn open_doors(&self, connection: &Connection) -> Result<(Card, Vec<Private<Socket>>), Fault> {
-        let Application { rank, ip, host_id, .. } = *self.application;
+    fn open_doors(&self) -> Result<(Card, Vec<Private<Socket>>), Fault> {
+        let Application { rank, host_id, streams: chosen, .. } = *self.application;
         let profile = self.application.profile.clone()?;
-        let tcp = || {
-            let ip =
-                ip.map_or_else(|| local_address(connection.socket()).map(|ours| ours.ip()), Ok)?;
-            let listener = listen(&SocketAddr::new(ip, 0).into())?;
-            io::Result::Ok((local_address(&listener)?, listener))
-        };
-        let (address, listener) =
-            tcp().map_err(|error| Fault::system("listening for peers", error))?;
+        let Candidates { ips, rails, streams } = self.application.candidates()?;
+        let wanted: Vec<_> =
+            ips.iter().take(MOST_ADDRESSES).map(|&ip| SocketAddr::new(ip, 0)).collect();
+        let mut listeners = listen_on_some(&wanted)?;
+        let addresses: io::Result<Vec<_>> =
+            listeners.iter().map(|listener| local_address(listener)).collect();
+        let addresses = addresses.map_err(|error| Fault::system("getsockname", error))?;
+        log!(Info, Net, rank, "listening on {addresses:?}");
+        let doors =
+            Doors { addresses, rails: rails as u8, streams: chosen.unwrap_or(streams as u8) };
         let unix = || {
             shared_memory()?;
             let name = u128::from_le_bytes(random()?);
@@ -249,7 +233,42 @@ impl Visit<'_> {
         let unix =
             unix().inspect_err(|error| log!(Info, Shm, rank, "cannot share memory: {error}"));
         let (name, unix) = unix.ok().unzip();
-        let listeners = [listener].into_iter().chain(unix).collect();
-        Ok((Card::new(address, name, host_id, profile), listeners))
+        listeners.extend(unix);
+        Ok((Card::new(doors, name, host_id, profile), listeners))
+    }
+}
+
+fn describe_errors(approaches: &[Approach]) -> String {
+    let describe =
+        |approach: &Approach| Some(format!("; {}: {}", approach.address, approach.error.as_ref()?));
+    approaches.iter().filter_map(describe).collect()
+}
+
+/// Fails once every address has been tried, if what came of it will not change.
+fn check_prospects(approaches: &[Approach], hosted_by_rank_0: bool) -> Result<(), Fault> {
+    use io::ErrorKind::{ConnectionRefused, InvalidData, PermissionDenied, Unsupported};
+    let failed = |approach: &Approach| approach.error.is_some() && approach.connected().is_none();
+    let with = |kinds: &[io::ErrorKind]| {
+        approaches.iter().find_map(|approach| {
+            Some((
+                approach.address,
+                approach.error.as_ref().filter(|error| kinds.contains(&error.kind()))?,
+            ))
+        })
+    };
+    match with(&[InvalidData, PermissionDenied, Unsupported]) {
+        _ if !approaches.iter().all(failed) => Ok(()),
+        Some((address, error)) => Err(Fault::new(
+            ErrorKind::Protocol,
+            format!("cannot join the rendezvous at {address}: {error}"),
+        )),
+        None if hosted_by_rank_0 || with(&[ConnectionRefused]).is_none() => Ok(()),
+        None => {
+            let (address, errors) = (approaches[0].address, describe_errors(approaches));
+            let text = format!(
+                "nobody listens at {address}: the unique id was already used, or its maker has ended{errors}"
+            );
+            Err(Fault::new(ErrorKind::PeerLost, text))
+        }
     }
 }

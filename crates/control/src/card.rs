@@ -7,11 +7,36 @@ use std::sync::OnceLock;
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 
+use crate::MOST_ADDRESSES;
 use crate::secret::{fingerprint, random};
+use crate::wire::encode;
+
+/// Where a rank listens. The numbers are those of [`Candidates`](crate::Candidates).
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Doors {
+    pub addresses: Vec<SocketAddr>,
+    pub rails: u8,
+    pub streams: u8,
+}
+
+impl Doors {
+    pub(crate) fn rail_of(&self, stream: u8) -> u8 {
+        stream % self.rails.max(1)
+    }
+
+    /// The addresses in the order in which to try them for a rail.
+    pub(crate) fn for_rail(&self, rail: u8) -> impl Iterator<Item = SocketAddr> {
+        let own = self.addresses.get(usize::from(rail));
+        own.into_iter()
+            .chain(self.addresses.iter().filter(move |&other| Some(other) != own))
+            .copied()
+            .take(MOST_ADDRESSES)
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Card {
-    pub(crate) tcp: SocketAddr,
+    pub(crate) tcp: Doors,
     /// The name of the rank's abstract Unix socket, if it can share memory at all.
     pub(crate) unix: Option<u128>,
     /// Equal for ranks that can reach each other's Unix sockets.
@@ -39,7 +64,7 @@ pub(crate) fn this_process() -> u64 {
 
 impl Card {
     pub(crate) fn new(
-        tcp: SocketAddr,
+        tcp: Doors,
         unix: Option<u128>,
         host_id: Option<&str>,
         profile: Vec<u8>,
@@ -54,7 +79,7 @@ impl Card {
                 let name = host_id.unwrap_or(&host_name).as_bytes();
                 fingerprint(&[name, &machine.to_le_bytes(), &network.to_le_bytes()])
             }
-            None => fingerprint(&[&this_process().to_le_bytes(), tcp.to_string().as_bytes()]),
+            None => fingerprint(&[&this_process().to_le_bytes(), &encode(&tcp)]),
         };
         let (process, pid) = (this_process(), std::process::id());
         Self { tcp, unix, host, machine, process, pid, host_name, cores: cores(), profile }

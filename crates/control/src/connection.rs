@@ -7,6 +7,7 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
+use allring_plan::Fault;
 use rustix::cmsg_space;
 use rustix::io::Errno;
 use rustix::net::{
@@ -36,6 +37,23 @@ pub(crate) fn listen(address: &SockAddr) -> io::Result<Private<Socket>> {
     socket.bind(address)?;
     socket.listen(i32::from(u16::MAX))?;
     Ok(socket)
+}
+
+/// Passes over the addresses that this host does not have, or not yet, as long as there is another.
+pub(crate) fn listen_on_some(addresses: &[SocketAddr]) -> Result<Vec<Private<Socket>>, Fault> {
+    let mut listeners = Vec::new();
+    for (index, address) in addresses.iter().enumerate() {
+        let absent = |error| {
+            matches!(Errno::from_io_error(error), Some(Errno::ADDRNOTAVAIL | Errno::AFNOSUPPORT))
+        };
+        match listen(&(*address).into()) {
+            Ok(listener) => listeners.push(listener),
+            Err(ref error)
+                if absent(error) && (!listeners.is_empty() || index + 1 < addresses.len()) => {}
+            Err(error) => return Err(Fault::system(format_args!("listening on {address}"), error)),
+        }
+    }
+    Ok(listeners)
 }
 
 pub(crate) fn local_address(socket: &Socket) -> io::Result<SocketAddr> {

@@ -34,12 +34,18 @@ fn introduced(value: &impl Serialize) -> Vec<u8> {
     [&MAGIC[..], &VERSION.to_le_bytes(), &encode(value)].concat()
 }
 
+/// What a dialler answers a challenge of another version with, so that the acceptor can name ours.
+pub(crate) fn introduction() -> Vec<u8> {
+    introduced(&())
+}
+
 fn read_introduced<T: DeserializeOwned>(frame: &[u8]) -> io::Result<T> {
     match frame.strip_prefix(&MAGIC).and_then(<[u8]>::split_first_chunk) {
         Some((&version, rest)) if version == VERSION.to_le_bytes() => decode(rest),
-        Some((&version, _)) => {
-            Err(malformed(format!("it {}", version_conflict(u16::from_le_bytes(version)))))
-        }
+        Some((&version, _)) => Err(io::Error::new(
+            io::ErrorKind::Unsupported,
+            format!("it {}", version_conflict(u16::from_le_bytes(version))),
+        )),
         None => Err(malformed("it does not speak the allring protocol")),
     }
 }

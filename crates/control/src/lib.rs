@@ -3,6 +3,7 @@
 
 mod address;
 pub mod agreement;
+mod approach;
 mod bootstrap;
 mod card;
 mod connection;
@@ -24,7 +25,7 @@ pub mod wire;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use address::{InterfaceFilter, resolve};
+pub use address::{Candidates, InterfaceFilter, MOST_ADDRESSES, Venue, resolve};
 pub use bootstrap::{Application, Meeting};
 pub use card::Card;
 pub use endpoint::{Count, Endpoint, Group, Medium, Parcel, Wait, Waiting, Watcher, shared_memory};

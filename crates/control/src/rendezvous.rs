@@ -1,7 +1,6 @@
 //! The short-lived server at which ranks swap cards. It has no part in the job afterwards.
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,10 +9,11 @@ use std::time::{Duration, Instant};
 
 use allring_plan::{ErrorKind, Fault, MAX_RANKS, Rank};
 use mio::Waker;
+use socket2::Socket;
 
 use crate::Card;
 use crate::card::this_process;
-use crate::connection::{listen, local_address};
+use crate::fork::Private;
 use crate::secret::{Secret, random};
 use crate::switchboard::{Event, Line, Switchboard};
 use crate::wire::{Purpose, Reply, Request, Verdict, decode, encode};
@@ -26,26 +26,23 @@ const HOSTED_LINGER: Duration = Duration::from_secs(2);
 
 /// A running rendezvous. Dropping it stops it, once it has sent what it owes.
 pub struct Rendezvous {
-    pub(crate) address: SocketAddr,
     stop: Arc<AtomicBool>,
     waker: Waker,
     thread: Option<JoinHandle<()>>,
 }
 
-pub(crate) fn start(address: SocketAddr, secret: Secret) -> Result<Rendezvous, Fault> {
+pub(crate) fn start(listeners: Vec<Private<Socket>>, secret: Secret) -> Result<Rendezvous, Fault> {
     let attempt = || {
-        let listener = listen(&address.into())?;
-        let address = local_address(&listener)?;
-        let (board, waker) = Switchboard::new(secret, vec![listener])?;
+        let (board, waker) = Switchboard::new(secret, listeners)?;
         let stop = Arc::new(AtomicBool::new(false));
         let (seats, ranks, salt) = (Vec::new(), HashMap::new(), random()?);
         let server = Server { board, seats, ranks, salt, failure: None, told: 0, reported: 0 };
         let stopped = Arc::clone(&stop);
         let thread = std::thread::Builder::new().name("allring-meet".into());
         let thread = Some(thread.spawn(move || server.run(&stopped))?);
-        std::io::Result::Ok(Rendezvous { address, stop, waker, thread })
+        std::io::Result::Ok(Rendezvous { stop, waker, thread })
     };
-    attempt().map_err(|error| Fault::system(format_args!("listening on {address}"), error))
+    attempt().map_err(|error| Fault::system("starting the rendezvous", error))
 }
 
 impl Rendezvous {

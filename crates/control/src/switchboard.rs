@@ -55,6 +55,7 @@ pub(crate) struct Switchboard {
     strangers: BTreeMap<Line, Instant>,
     last_line: Line,
     events: VecDeque<Event>,
+    warned_of_version: bool,
 }
 
 impl Switchboard {
@@ -73,7 +74,16 @@ impl Switchboard {
         }
         let (lines, strangers, events) = Default::default();
         Ok((
-            Self { poll, secret, listeners, lines, strangers, last_line: LISTENERS.0, events },
+            Self {
+                poll,
+                secret,
+                listeners,
+                lines,
+                strangers,
+                last_line: LISTENERS.0,
+                events,
+                warned_of_version: false,
+            },
             waker,
         ))
     }
@@ -210,7 +220,14 @@ impl Switchboard {
         } else if let Some((connection, _)) = self.lines.get_mut(&line) {
             let from = connection.socket().peer_addr().ok().and_then(|address| address.as_socket());
             let from = from.map_or("this host".into(), |address| address.to_string());
-            log!(Info, Bootstrap, None, "refused a connection from {from}: {error}");
+            // Another release is a mistake that would otherwise show here only as a missing rank.
+            if error.kind() == io::ErrorKind::Unsupported
+                && !std::mem::replace(&mut self.warned_of_version, true)
+            {
+                log!(Warn, Bootstrap, None, "refused a connection from {from}: {error}");
+            } else {
+                log!(Info, Bootstrap, None, "refused a connection from {from}: {error}");
+            }
             connection.send(&Acceptor::refusal(), None);
         }
         self.remove(line);

@@ -76,8 +76,21 @@ impl Lane {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Purpose {
     Rendezvous,
-    Control { from: Rank, to: Rank },
-    Link { from: Rank, to: Rank, group: GroupId, lane: Lane },
+    /// Only to find out whether an address reaches `to`.
+    Probe {
+        to: Rank,
+    },
+    Control {
+        from: Rank,
+        to: Rank,
+    },
+    Link {
+        from: Rank,
+        to: Rank,
+        group: GroupId,
+        lane: Lane,
+        stream: u8,
+    },
 }
 
 /// The answer to a connection whose proof was good.

@@ -5,7 +5,6 @@
 //! Sends and receives involve only some ranks, so they meet only afterwards, pair by pair.
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex, Weak};
@@ -41,7 +40,7 @@ pub(crate) enum Passage {
 impl Gate {
     /// `siblings` are the other threads of this process that use our GPU.
     pub(crate) fn new(group: &Group, siblings: Vec<Rank>) -> Self {
-        type Entry = ((SocketAddr, u64), Weak<Counts>);
+        type Entry = (u64, Weak<Counts>);
         static GATES: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
         let mut gates = lock(&GATES);
         gates.retain(|gate| gate.1.strong_count() > 0);

@@ -3,6 +3,7 @@
 mod interrupt;
 mod loopback;
 pub mod shm;
+mod striped;
 mod tcp;
 pub mod verbs;
 mod wait;
@@ -13,6 +14,7 @@ use std::os::fd::OwnedFd;
 use allring_plan::Signature;
 pub use interrupt::before_each_sleep;
 pub use loopback::LoopbackLink;
+pub use striped::StripedLink;
 pub use tcp::TcpLink;
 pub use wait::{Backoff, Interest, Waiter};
 

@@ -81,6 +81,11 @@ impl TcpLink {
         Ok(Self { socket, limit, next, backlog, spares, received, peeked: 0 })
     }
 
+    /// How many messages the kernel has yet to take.
+    pub(crate) fn backlog(&self) -> usize {
+        self.backlog.len()
+    }
+
     /// Queues the part of the next message from byte `sent` on.
     fn defer(&mut self, sent: usize, total: usize) {
         let spare = self.spares.pop().unwrap_or_default();

@@ -1,16 +1,13 @@
 //! A communicator's links, opened on first use, and what to make of one that fails.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use allring_control::fork::Mark;
-use allring_control::{Lane, Medium};
-use allring_log::log;
-use allring_plan::{ErrorKind, Fault, Rank, Transport, message_limit};
-use allring_transport::shm::ShmLink;
-use allring_transport::{Direction, Interest, Link, LoopbackLink, Message, TcpLink};
+use allring_control::Lane;
+use allring_plan::{ErrorKind, Fault, Rank, Transport};
+use allring_transport::{Direction, Interest, Link, Message};
 
+use super::opening::Opening;
 use crate::member::Member;
 
 /// A peer that fails closes its links, and its reason may arrive later than that. This is how long we
@@ -19,8 +16,7 @@ const GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 struct Slot {
-    /// For a socket. It is dropped before the link.
-    mark: Option<Mark>,
+    opening: Option<Box<Opening>>,
     link: Option<Box<dyn Link>>,
     /// The peer has ended, so what is not on the link by now never will be.
     peer_gone: bool,
@@ -54,32 +50,14 @@ impl Links {
 
     #[cold]
     fn try_to_open(&mut self, member: &Member, peer: Rank) -> Result<bool, Fault> {
-        if peer == member.rank() {
-            self.slots[peer].link = Some(Box::<LoopbackLink>::default());
-            return Ok(true);
-        }
-        let transport = member.topology.transport(member.rank(), peer);
-        let medium = if transport == Transport::Shm { Medium::Memory } else { Medium::Socket };
-        match member.group.link(peer, self.lane, medium) {
-            Ok(Some(descriptor)) => {
-                let failed = |error| {
-                    Fault::system(format_args!("opening a {transport} link to rank {peer}"), error)
-                };
-                let mark = (medium == Medium::Socket).then(|| Mark::on(descriptor.as_raw_fd()));
-                self.slots[peer].link = Some(wrap(member, peer, descriptor).map_err(failed)?);
-                self.slots[peer].mark = mark;
-                match medium {
-                    Medium::Memory => {
-                        log!(Info, Shm, member.rank(), "link to rank {peer} via {transport}")
-                    }
-                    Medium::Socket => {
-                        log!(Info, Net, member.rank(), "link to rank {peer} via {transport}")
-                    }
-                }
+        let slot = &mut self.slots[peer];
+        match slot.opening.get_or_insert_default().poll(member, peer, self.lane) {
+            Ok(link @ Some(_)) => {
+                slot.link = link;
                 return Ok(true);
             }
             Ok(None) => {}
-            Err(_) => self.fail(member, peer, &io::ErrorKind::ConnectionRefused.into())?,
+            Err(error) => self.fail(member, peer, &error)?,
         }
         self.obstacles.push((peer, Direction::Receive));
         Ok(false)
@@ -213,20 +191,5 @@ impl Links {
         awaited.sort_unstable();
         awaited.dedup();
         awaited
-    }
-}
-
-fn wrap(member: &Member, peer: Rank, descriptor: OwnedFd) -> io::Result<Box<dyn Link>> {
-    let limit = message_limit(&member.topology);
-    Ok(match member.topology.transport(member.rank(), peer) {
-        Transport::Shm => Box::new(ShmLink::open(descriptor.as_fd(), member.rank() < peer, limit)?),
-        _ => Box::new(TcpLink::open(descriptor, limit)?),
-    })
-}
-
-/// Closes the links that peers asked for and this rank never used, so that they stop waiting.
-pub(crate) fn close_untaken_links(member: &Member) {
-    for (peer, _, descriptor) in member.group.close() {
-        drop(wrap(member, peer, descriptor));
     }
 }

@@ -2,6 +2,7 @@
 
 mod links;
 mod mail;
+mod opening;
 mod planner;
 mod run;
 mod short;
@@ -14,8 +15,9 @@ use allring_control::{Cause, Lane};
 use allring_log::log;
 use allring_plan::Cursor;
 use allring_transport::{Interest, Waiter};
-pub(crate) use links::{Links, close_untaken_links};
+pub(crate) use links::Links;
 pub(crate) use mail::Mailroom;
+pub(crate) use opening::close_untaken_links;
 use planner::Planner;
 use run::Run;
 use step::Workspace;

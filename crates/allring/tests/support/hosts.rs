@@ -37,12 +37,13 @@ impl Namespace {
         };
     }
 
-    /// Runs `ip` inside.
-    pub(crate) fn ip(&self, arguments: &str) {
+    /// Runs `ip` inside, and returns its output.
+    pub(crate) fn ip(&self, arguments: &str) -> String {
         let mut command = Command::new("ip");
         self.admit(command.args(arguments.split(' ')));
         let output = command.output().expect("running ip");
         assert!(output.status.success(), "ip {arguments}: {output:?}");
+        String::from_utf8(output.stdout).unwrap()
     }
 
     fn path(&self) -> String {
@@ -74,13 +75,29 @@ impl Network {
         Self { hosts: (0..hosts).map(connect).collect(), switch }
     }
 
+    /// Gives each host an `eth1` on a second switch, at 10.78.0.x.
+    pub(crate) fn add_rail(&self) {
+        self.switch.ip("link add name rail up type bridge");
+        for (number, host) in self.hosts.iter().enumerate() {
+            self.switch.ip(&format!(
+                "link add name rail{number} type veth peer name eth1 netns {}",
+                host.path()
+            ));
+            self.switch.ip(&format!("link set rail{number} master rail up"));
+            host.ip(&format!("address add 10.78.0.{}/24 dev eth1", number + 1));
+            host.ip("link set eth1 up");
+        }
+    }
+
     pub(crate) fn address(host: usize) -> String {
         format!("10.77.0.{}", host + 1)
     }
 
     /// From now on these hosts reach only each other. Packets to and from the rest vanish.
     pub(crate) fn cut_off(&self, hosts: &[usize]) {
-        hosts.iter().for_each(|host| self.switch.ip(&format!("link set port{host} master island")));
+        hosts
+            .iter()
+            .for_each(|host| _ = self.switch.ip(&format!("link set port{host} master island")));
     }
 
     /// A job with each rank on the host that `placement` gives it.
@@ -93,16 +110,28 @@ impl Network {
 
 /// Covers `folder` with an empty file system of `size`, for this thread and those that it starts.
 pub(crate) fn cover_with_tmpfs(folder: &str, size: &str) {
+    mount_privately("tmpfs", folder, 0, &format!("size={size}"));
+}
+
+/// Covers `file` with one that holds `text`, likewise.
+pub(crate) fn cover_file(file: &str, text: &str) {
+    let cover = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&cover, text).unwrap();
+    mount_privately(cover.path().to_str().unwrap(), file, libc::MS_BIND, "");
+}
+
+fn mount_privately(source: &str, target: &str, flags: libc::c_ulong, options: &str) {
     use std::ffi::CString;
     use std::ptr::null;
-    let [folder, options] =
-        [folder, &format!("size={size}")].map(|text| CString::new(text).unwrap());
-    let (tmpfs, private) = (c"tmpfs".as_ptr(), libc::MS_REC | libc::MS_PRIVATE);
+    let [source, target, options] =
+        [source, target, options].map(|text| CString::new(text).unwrap());
+    let (source, private) = (source.as_ptr(), libc::MS_REC | libc::MS_PRIVATE);
     // SAFETY: the strings are terminated, and outlive the calls.
     unsafe {
         succeeded(libc::unshare(libc::CLONE_NEWNS)).unwrap();
         succeeded(libc::mount(null(), c"/".as_ptr(), null(), private, null())).unwrap();
-        succeeded(libc::mount(tmpfs, folder.as_ptr(), tmpfs, 0, options.as_ptr().cast())).unwrap();
+        succeeded(libc::mount(source, target.as_ptr(), source, flags, options.as_ptr().cast()))
+            .unwrap();
     }
 }
 

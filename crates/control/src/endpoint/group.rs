@@ -14,7 +14,7 @@ use crate::lateness::Straggler;
 use crate::recorder::Recorder;
 use crate::secret::fingerprint;
 use crate::wire::{Cause, Departure, Fact, GroupId, Lane, Note, Topic, encode};
-use crate::{Card, lock};
+use crate::{Card, MOST_ADDRESSES, lock};
 
 /// The part of a group that the service thread updates.
 pub(super) struct Health {
@@ -159,8 +159,17 @@ impl Group {
     }
 
     /// Equal for the ranks of this group, and for no other group that exists at the same time.
-    pub fn identity(&self) -> (std::net::SocketAddr, GroupId) {
-        (self.card(0).tcp, self.id)
+    pub fn identity(&self) -> u64 {
+        fingerprint(&[&encode(&(self.card(0), self.id))])
+    }
+
+    /// How many TCP streams a link with `peer` has.
+    pub fn streams(&self, peer: Rank) -> u8 {
+        self.card(peer)
+            .tcp
+            .streams
+            .max(self.card(self.rank()).tcp.streams)
+            .clamp(1, MOST_ADDRESSES as u8)
     }
 
     /// The peers that have opened a link on `lane` which we have not taken.
@@ -204,14 +213,16 @@ impl Group {
         )
     }
 
-    fn link_key(&self, peer: Rank, lane: Lane) -> LinkKey {
-        LinkKey { group: self.id, peer: self.health.members[peer], lane }
-    }
-
-    /// Asks for the link with `peer`, and returns it, once, when it is there. Either rank may ask
+    /// Asks for one stream of the link with `peer`, and returns it, once, when it is there. Either rank may ask
     /// first, and the peer's service thread answers without its caller.
-    pub fn link(&self, peer: Rank, lane: Lane, medium: Medium) -> Result<Option<OwnedFd>, Fault> {
-        let key = self.link_key(peer, lane);
+    pub fn link(
+        &self,
+        peer: Rank,
+        lane: Lane,
+        stream: u8,
+        medium: Medium,
+    ) -> Result<Option<OwnedFd>, Fault> {
+        let key = LinkKey { group: self.id, peer: self.health.members[peer], lane, stream };
         let mut desk = lock(&self.shared.desk);
         let gone = desk.gone.contains_key(&key.peer);
         let Some(state) = desk.links.get_mut(&key) else {

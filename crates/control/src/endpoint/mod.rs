@@ -7,6 +7,7 @@ mod exit;
 mod fuzzing;
 mod group;
 mod inquest;
+mod paths;
 mod service;
 mod wait;
 
@@ -65,6 +66,7 @@ struct LinkKey {
     group: GroupId,
     peer: Rank,
     lane: Lane,
+    stream: u8,
 }
 
 enum LinkState {

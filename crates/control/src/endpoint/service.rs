@@ -12,6 +12,7 @@ use allring_plan::{Fault, Rank};
 
 use super::elections::Elections;
 use super::inquest::{self, REVIEW_EVERY};
+use super::paths::Paths;
 use super::{Command, LinkKey, LinkState, Medium, Parcel, Shared, Watcher, shared_memory};
 use crate::connection::{Frame, unix_address};
 use crate::fork::Private;
@@ -68,6 +69,7 @@ pub(super) struct Service {
     start: Instant,
     roles: HashMap<Line, Role>,
     routes: HashMap<Rank, Route>,
+    paths: Paths<(Want, Instant)>,
     /// Dials to try again, with the time of the first attempt.
     redials: Vec<(Want, Instant)>,
     next_redial: Instant,
@@ -82,6 +84,7 @@ impl Service {
         let (start, next_redial) = (Instant::now(), Instant::now());
         Self {
             elections: Elections::new(&shared),
+            paths: Paths::new(),
             reviews: (0, start + REVIEW_EVERY),
             shared,
             board,
@@ -99,7 +102,8 @@ impl Service {
     pub(super) fn run(mut self) {
         self.apply_effects();
         while !self.leaving {
-            let busy = !self.watchers.is_empty() || !self.redials.is_empty();
+            let busy =
+                !self.watchers.is_empty() || !self.redials.is_empty() || self.paths.is_searching();
             let longest = if busy {
                 WATCH_EVERY
             } else {
@@ -158,6 +162,9 @@ impl Service {
         }
         self.elections.publish();
         self.obey_all();
+        for (waiting, error) in self.paths.advance(&mut self.board, self.shared.peer_timeout) {
+            waiting.into_iter().for_each(|(want, since)| self.dial_failed(want, since, &error));
+        }
         self.watchers
             .retain(|watcher| watcher.upgrade().inspect(|watcher| watcher.look()).is_some());
     }
@@ -238,13 +245,19 @@ impl Service {
     fn dial(&mut self, want: Want, since: Instant) {
         let (from, to) = (self.shared.rank, want.peer());
         let (ours, theirs) = (&self.shared.cards[from], &self.shared.cards[to]);
-        let (purpose, local) = match want {
-            Want::Control(_) => (Purpose::Control { from, to }, ours.host == theirs.host),
-            Want::Link(LinkKey { group, lane, .. }, medium) => {
-                (Purpose::Link { from, to, group, lane }, medium == Medium::Memory)
+        let (purpose, local, stream) = match want {
+            Want::Control(_) => (Purpose::Control { from, to }, ours.host == theirs.host, 0),
+            Want::Link(LinkKey { group, lane, stream, .. }, medium) => {
+                (Purpose::Link { from, to, group, lane, stream }, medium == Medium::Memory, stream)
             }
         };
-        let address = theirs.unix.filter(|_| local).map_or(Ok(theirs.tcp.into()), unix_address);
+        let address = match theirs.unix.filter(|_| local) {
+            Some(name) => unix_address(name),
+            None => match self.paths.find(to, &theirs.tcp, stream, (want, since)) {
+                Some(address) => Ok(address.into()),
+                None => return,
+            },
+        };
         match address.and_then(|address| self.board.dial(&address, purpose)) {
             Ok(line) => drop(self.roles.insert(line, Role::Dialling(want, since))),
             Err(error) => self.dial_failed(want, since, &error),
@@ -252,13 +265,13 @@ impl Service {
     }
 
     fn dial_failed(&mut self, want: Want, since: Instant, error: &io::Error) {
-        use io::ErrorKind::{ConnectionRefused, InvalidData, PermissionDenied};
+        use io::ErrorKind::{ConnectionRefused, InvalidData, PermissionDenied, Unsupported};
         let peer = want.peer();
         log!(Trace, Net, self.shared.rank, "dialling rank {peer}: {error}");
         match error.kind() {
             _ if is_exhaustion(error) => self.give_up("connecting to a peer", error),
             // Nobody is at the address, or somebody else is.
-            ConnectionRefused | InvalidData | PermissionDenied => {
+            ConnectionRefused | InvalidData | PermissionDenied | Unsupported => {
                 let cards = &self.shared.cards;
                 let local = cards[peer].host == cards[self.shared.rank].host;
                 let how = if local { Departure::Vanished } else { Departure::Refused };
@@ -294,8 +307,16 @@ impl Service {
                 self.board.answer(line, Verdict::Granted, None);
                 self.open_control(line, from);
             }
-            Event::Asked(line, Purpose::Link { from, to, group, lane }) if is_peer(from, to) => {
-                if let Err(error) = self.grant_link(line, LinkKey { group, peer: from, lane }) {
+            Event::Asked(line, Purpose::Probe { to }) if to == self.shared.rank => {
+                self.board.answer(line, Verdict::Granted, None);
+                self.board.remove(line);
+            }
+            Event::Asked(line, Purpose::Link { from, to, group, lane, stream })
+                if is_peer(from, to) =>
+            {
+                if let Err(error) =
+                    self.grant_link(line, LinkKey { group, peer: from, lane, stream })
+                {
                     self.give_up("making shared memory", &error);
                 }
                 self.board.remove(line);
@@ -313,10 +334,16 @@ impl Service {
                         };
                     self.settle(key, outcome);
                 }
-                _ => {}
+                _ => {
+                    let waiting = self.paths.answered(line, &mut self.board);
+                    waiting.into_iter().for_each(|(want, since)| self.dial(want, since));
+                }
             },
             Event::Frame(line, frame) => self.read(line, frame),
-            Event::Closed(line, error) => self.closed(line, &error),
+            Event::Closed(line, error) if self.roles.contains_key(&line) => {
+                self.closed(line, &error)
+            }
+            Event::Closed(line, error) => self.paths.closed(line, error),
             Event::Exhausted(error) => self.give_up("accepting a peer", &error),
         }
     }

@@ -1,0 +1,99 @@
+//! Opens one link: gets its connections from the control plane, and then lets it set itself up.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+
+use allring_control::fork::Mark;
+use allring_control::{Lane, Medium};
+use allring_log::log;
+use allring_plan::{Rank, Transport, message_limit};
+use allring_transport::shm::ShmLink;
+use allring_transport::{Link, LoopbackLink, StripedLink, TcpLink};
+
+use crate::member::Member;
+
+/// It must outlive its link, and be dropped just before it.
+#[derive(Default)]
+pub(super) struct Opening {
+    marks: Vec<Mark>,
+    /// By stream.
+    descriptors: Vec<Option<OwnedFd>>,
+    link: Option<Box<dyn Link>>,
+}
+
+impl Opening {
+    /// Returns the link, once, when it is ready.
+    pub(super) fn poll(
+        &mut self,
+        member: &Member,
+        peer: Rank,
+        lane: Lane,
+    ) -> io::Result<Option<Box<dyn Link>>> {
+        if peer == member.rank() {
+            return Ok(Some(Box::<LoopbackLink>::default()));
+        }
+        let transport = member.topology.transport(member.rank(), peer);
+        let streams = if transport == Transport::Tcp { member.group.streams(peer) } else { 1 };
+        let medium = if transport == Transport::Shm { Medium::Memory } else { Medium::Socket };
+        if self.link.is_none() {
+            self.descriptors.resize_with(streams.into(), || None);
+            for (place, stream) in
+                self.descriptors.iter_mut().zip(0..).filter(|entry| entry.0.is_none())
+            {
+                let refused = |_| io::ErrorKind::ConnectionRefused;
+                *place = member.group.link(peer, lane, stream, medium).map_err(refused)?;
+                self.marks.extend(
+                    place
+                        .as_ref()
+                        .filter(|_| medium == Medium::Socket)
+                        .map(|socket| Mark::on(socket.as_raw_fd())),
+                );
+            }
+            if self.descriptors.iter().any(Option::is_none) {
+                return Ok(None);
+            }
+            let made = wrap(member, peer, self.descriptors.drain(..).flatten().collect());
+            self.link = Some(made.inspect_err(|_| self.marks.clear())?);
+        }
+        if !self.link.as_mut().map_or(Ok(false), |link| link.establish())? {
+            return Ok(None);
+        }
+        match (medium, streams) {
+            (Medium::Memory, _) => {
+                log!(Info, Shm, member.rank(), "link to rank {peer} via {transport}")
+            }
+            (_, 1) => log!(Info, Net, member.rank(), "link to rank {peer} via {transport}"),
+            _ => log!(
+                Info,
+                Net,
+                member.rank(),
+                "link to rank {peer} via {transport}, in {streams} streams"
+            ),
+        }
+        Ok(self.link.take())
+    }
+}
+
+fn wrap(member: &Member, peer: Rank, mut descriptors: Vec<OwnedFd>) -> io::Result<Box<dyn Link>> {
+    let (limit, first) = (message_limit(&member.topology), member.rank() < peer);
+    if descriptors.len() > 1 {
+        let streams = descriptors.into_iter().map(|socket| TcpLink::open(socket, limit));
+        return Ok(Box::new(StripedLink::new(streams.collect::<io::Result<_>>()?)));
+    }
+    let descriptor = descriptors.remove(0);
+    Ok(match (member.topology.transport(member.rank(), peer), member.network) {
+        (Transport::Shm, _) => Box::new(ShmLink::open(descriptor.as_fd(), first, limit)?),
+        (_, Some(network)) => network.link(descriptor, first, limit)?,
+        (_, None) => Box::new(TcpLink::open(descriptor, limit)?),
+    })
+}
+
+/// Closes the links that peers asked for and this rank never used, so that they stop waiting.
+pub(crate) fn close_untaken_links(member: &Member) {
+    for (peer, _, descriptor) in member.group.close() {
+        // A socket needs only to be dropped.
+        if member.topology.transport(member.rank(), peer) == Transport::Shm {
+            drop(wrap(member, peer, vec![descriptor]));
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! Jobs on four hosts of two ranks, made of network namespaces. Run as root with `-- --ignored`.
+
+mod support;
+
+use std::path::PathBuf;
+
+use allring::{Call, Communicator, ErrorKind, Op, Transport, UniqueId};
+use allring_trial::{Case, Collective, Device, Rng};
+use support::hosts::{Namespace, Network, cover_file};
+use support::*;
+
+const PLACEMENT: [usize; 8] = [0, 0, 1, 1, 2, 2, 3, 3];
+
+fn every_collective(comm: &Communicator) {
+    let mut rng = Rng::new(setting("SEED"));
+    for collective in Case::COLLECTIVES {
+        let case = Case::random(collective, comm.size(), length(&mut rng, 100_000), &mut rng);
+        check(comm, &Device::Host, case, 0);
+    }
+    let (neighbour, far) = (comm.rank() ^ 1, comm.rank() ^ 4);
+    assert_eq!(
+        [neighbour, far].map(|peer| comm.transport(peer).unwrap()),
+        [Transport::Shm, Transport::Tcp]
+    );
+}
+
+/// Meets at the job's address, and then at an id that the last rank makes.
+fn meet_both_ways() {
+    let comm = Communicator::from_env().unwrap();
+    every_collective(&comm);
+    // SAFETY: the library's threads do not read the environment.
+    unsafe {
+        std::env::remove_var("ALLRING_COMM_ID");
+        std::env::remove_var("ALLRING_LAUNCH_ADDRESS");
+    }
+    let (last, mut id) = (comm.size() - 1, [0; 128]);
+    if comm.rank() == last {
+        id = UniqueId::new().unwrap().to_bytes();
+    }
+    comm.broadcast(&mut id, last).unwrap();
+    every_collective(
+        &Communicator::new(&UniqueId::from_bytes(&id).unwrap(), comm.rank(), comm.size()).unwrap(),
+    );
+}
+
+fn job(network: &Network) -> Job {
+    network.job(&PLACEMENT).set("SEED", std::process::id()).set("ALLRING_TIMEOUT", "60s")
+}
+
+/// An interface that is up and leads nowhere.
+fn add_dead_end(host: &Namespace, name: &str, address: &str) {
+    host.ip(&format!("link add name {name} type veth peer name end-{name}"));
+    host.ip(&format!("address add {address} dev {name}"));
+    host.ip(&format!("link set {name} up"));
+    host.ip(&format!("link set end-{name} up"));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn hosts_connect_past_shared_bridge_addresses_and_names_that_resolve_to_loopback() {
+    in_each_rank(|rank, _| {
+        let first = if PLACEMENT[rank] == 0 { "127.0.1.1".into() } else { Network::address(0) };
+        cover_file("/etc/hosts", &format!("{first} node0\n"));
+        meet_both_ways();
+    });
+    let network = Network::new(4);
+    for (number, host) in network.hosts.iter().enumerate() {
+        add_dead_end(host, "docker0", "172.17.0.1/16");
+        add_dead_end(host, "private0", &format!("192.168.0.{}/24", number + 1));
+        host.ip("link set eth0 down name public0");
+        host.ip("link set public0 up");
+    }
+    for filter in ["", "private,docker,public"] {
+        let mut job =
+            job(&network).set("ALLRING_COMM_ID", "node0:29500").set("NCCL_SOCKET_IFNAME", filter);
+        (0..8).rev().for_each(|rank| job.start_rank(rank));
+        job.succeed(0..8);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn hosts_connect_over_ipv6_alone_and_mixed_with_ipv4() {
+    in_each_rank(|_, _| meet_both_ways());
+    for without_ipv4 in [&[0, 1, 2, 3][..], &[1, 2]] {
+        let network = Network::new(4);
+        for (number, host) in network.hosts.iter().enumerate() {
+            host.ip(&format!("address add fd77::{}/64 dev eth0 nodad", number + 1));
+            if without_ipv4.contains(&number) {
+                host.ip("-4 address flush dev eth0");
+            }
+        }
+        job(&network).set("ALLRING_COMM_ID", "[fd77::1]:29500").run();
+    }
+}
+
+fn bytes_sent(host: &Namespace, interface: &str) -> usize {
+    let report = host.ip(&format!("-s link show {interface}"));
+    let counters = report.lines().skip_while(|line| !line.contains("TX:")).nth(1).unwrap();
+    counters.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+#[test]
+#[ignore = "needs root"]
+fn data_is_spread_over_the_interfaces_that_are_named_and_no_others() {
+    with_each_rank(|comm| {
+        every_collective(&comm);
+        check(&comm, &Device::Host, Case::new(Collective::AllReduce, 8, 2 << 20, 1), 0);
+        let (sent, mut received) = (vec![comm.rank() as u8; 3 << 20], vec![0u8; 3 << 20]);
+        let far = comm.rank() ^ 4;
+        allring::group([
+            (&comm, Call::send(&sent, far, 0)),
+            (&comm, Call::receive(&mut received, far, 0)),
+        ])
+        .unwrap();
+        assert!(received.iter().all(|&byte| usize::from(byte) == far));
+    });
+    for (filter, used) in
+        [("eth", [true, true]), ("=eth1", [false, true]), ("^eth1", [true, false])]
+    {
+        let network = Network::new(4);
+        network.add_rail();
+        job(&network).set("NCCL_SOCKET_IFNAME", filter).run();
+        let sent = ["eth0", "eth1"].map(|interface| bytes_sent(&network.hosts[2], interface));
+        assert_eq!(sent.map(|bytes| bytes > 2 << 20), used, "{filter}: {sent:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_host_that_is_cut_off_is_named_by_all_the_others() {
+    with_each_rank(|comm| {
+        every_collective(&comm);
+        meet("running");
+        await_note("cut");
+        let error = failure(comm.all_reduce(&mut [0u8], Op::Sum));
+        assert_eq!(error.kind(), ErrorKind::PeerLost);
+        assert_says(&error, &["unreachable"]);
+        assert_eq!(PLACEMENT[error.peers()[0]] == 2, PLACEMENT[comm.rank()] != 2, "{error}");
+        meet("failed");
+    });
+    let network = Network::new(4);
+    let mut job = job(&network).set("ALLRING_PEER_TIMEOUT", "3s").start();
+    (0..8).for_each(|rank| job.await_note(&format!("running-{rank}")));
+    network.cut_off(&[2]);
+    job.post("cut");
+    job.succeed(0..8);
+}
+
+/// The addresses of the namespace's listening sockets, as /proc prints them.
+fn listening() -> Vec<String> {
+    let table = |name| std::fs::read_to_string(PathBuf::from("/proc/net").join(name)).unwrap();
+    let tables = table("tcp") + &table("tcp6");
+    let rows = tables.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+    rows.filter(|row| row[3] == "0A").map(|row| row[1].split(':').next().unwrap().into()).collect()
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_local_job_listens_on_loopback_and_one_with_no_secret_warns() {
+    with_each_rank(|comm| {
+        let _id = UniqueId::new().unwrap();
+        let on_loopback = listening().iter().all(|address| address == "0100007F");
+        assert_eq!(on_loopback, setting("LOCAL"));
+        comm.barrier().unwrap();
+    });
+    let network = Network::new(1);
+    for local in [true, false] {
+        let job = network.job(&[0, 0]).set("ALLRING_JOB_KEY", "").set("LOCAL", local);
+        let job = if local { job.set("ALLRING_COMM_ID", "") } else { job };
+        assert_eq!(job.run()[0].contains("with no secret"), !local);
+    }
+}

@@ -1,0 +1,82 @@
+//! One address of the rendezvous, and this rank's attempts to get in there.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use crate::connection::{Connection, local_address};
+use crate::handshake::{self, Dialled, Dialler};
+use crate::secret::{Secret, random};
+use crate::wire::Purpose;
+
+/// An attempt that has not even connected is made afresh after this long.
+const CONNECTING: Duration = Duration::from_secs(10);
+
+pub(crate) struct Approach {
+    pub address: SocketAddr,
+    /// Why the last attempt failed.
+    pub error: Option<io::Error>,
+    attempt: Option<(Connection, Dialler, Instant)>,
+}
+
+impl Approach {
+    pub(crate) fn new(address: SocketAddr) -> Self {
+        Self { address, error: None, attempt: None }
+    }
+
+    /// The connection of an attempt that has got as far as the handshake.
+    pub(crate) fn connected(&self) -> Option<&Connection> {
+        self.connection().filter(|connection| connection.socket().peer_addr().is_ok())
+    }
+
+    pub(crate) fn connection(&self) -> Option<&Connection> {
+        self.attempt.as_ref().map(|attempt| &attempt.0)
+    }
+
+    /// Starts an attempt if none is under way. Returns its connection once the other end has proven itself.
+    pub(crate) fn poll(&mut self, secret: Secret) -> Option<Connection> {
+        match self.advance(secret) {
+            Ok(proven) => self.attempt.take_if(|_| proven).map(|attempt| attempt.0),
+            Err(error) => {
+                (self.attempt, self.error) = (None, Some(error));
+                None
+            }
+        }
+    }
+
+    fn advance(&mut self, secret: Secret) -> io::Result<bool> {
+        let (connection, dialler, since) = match &mut self.attempt {
+            Some(attempt) => attempt,
+            None => self.attempt.insert((
+                dial(self.address)?,
+                Dialler::new(secret, random()?, Purpose::Rendezvous),
+                Instant::now(),
+            )),
+        };
+        connection.flush();
+        while let Some(frame) = connection.receive()? {
+            match dialler.read(&frame.bytes) {
+                Ok(Dialled::Send(hello)) => connection.send(&hello, None),
+                Ok(Dialled::Done(_)) => return Ok(true),
+                Err(error) => {
+                    connection.send(&handshake::introduction(), None);
+                    return Err(error);
+                }
+            }
+        }
+        match since.elapsed() > CONNECTING && self.connected().is_none() {
+            true => Err(io::ErrorKind::TimedOut.into()),
+            false => Ok(false),
+        }
+    }
+}
+
+fn dial(address: SocketAddr) -> io::Result<Connection> {
+    let connection = Connection::dial(&address.into())?;
+    // A socket that dials an unused local port can be given that very port, and reach itself.
+    if local_address(connection.socket()).is_ok_and(|ours| ours == address) {
+        let _ = connection.socket().set_linger(Some(Duration::ZERO));
+        return Err(io::ErrorKind::ConnectionRefused.into());
+    }
+    Ok(connection)
+}
