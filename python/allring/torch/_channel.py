@@ -9,8 +9,8 @@ from datetime import timedelta
 from weakref import WeakSet
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import Store
 
 from .. import _native
 from .._errors import DeadlineError, Error, InvalidArgumentError
@@ -24,8 +24,8 @@ BARRIER: _native.Description = ("barrier", None, None, None, None, 0, None, 0)
 class Channel:
     """The communicator for CUDA is made at the first CUDA call, when the device is known."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        self._options = {"timeout": timeout.total_seconds() or None}
+    def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
+        self._seconds = timeout.total_seconds() or None
         # A store can outlive a group, and a whole attempt of an elastic job.
         prefix = f"allring/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{size}"
         self._key = f"{prefix}/{store.add(f'{prefix}/joined/{rank}', 1)}"
@@ -41,12 +41,14 @@ class Channel:
         key = f"{self._key}/{name}"
         if self._rank == 0:
             self._store.set(key, _native.unique_id({}).hex())
-        id, options = bytes.fromhex(self._store.get(key).decode()), {"cuda_device": device}
-        return _native.Communicator(id, self._rank, self._size, self._options | options)
+        id = bytes.fromhex(self._store.get(key).decode())
+        options = {"timeout": self._seconds, "cuda_device": device}
+        return _native.Communicator(id, self._rank, self._size, options)
 
     def _for_device(self, device: torch.device) -> tuple[_native.Communicator, torch.cuda.Stream]:
         if self._cuda is None:
-            self._cuda = self._join("cuda", device.index), torch.cuda.Stream(device, priority=-1)
+            stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+            self._cuda = self._join("cuda", device.index), stream
         if self._cuda[1].device != device:
             raise InvalidArgumentError(f"this group uses {self._cuda[1].device}, not {device}")
         return self._cuda

@@ -1,5 +1,8 @@
 """The process group: each of PyTorch's calls in terms of the library's."""
 
+# The methods take the forms that torch.distributed calls, not every overload of the base class.
+# mypy: disable-error-code="override"
+
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -7,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import Store
 
 from .._errors import InvalidArgumentError, UnsupportedError
 from ._channel import Channel
@@ -57,8 +61,8 @@ class ProcessGroup(dist.ProcessGroup):
 
     supports_splitting = supports_coalescing = False
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(rank, size)
+    def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
+        super().__init__(rank, size)  # type: ignore[arg-type, call-arg]
         self._channel, self._rank, self._size = Channel(store, rank, size, timeout), rank, size
         self._group_name = self._group_desc = ""
 
@@ -109,7 +113,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     allreduce_coalesced = allreduce
 
-    def _allreduce_sparse(self, tensor: Tensor, op: dist.ReduceOp) -> Work:
+    def _allreduce_sparse(self, tensor: Tensor, op: Any) -> Work:
         """It always blocks, since each step needs the result of the one before."""
         if op != dist.ReduceOp.SUM:
             raise UnsupportedError(f"{op.op.name} is not defined for sparse tensors")
@@ -246,11 +250,11 @@ class ProcessGroup(dist.ProcessGroup):
         )
 
     # Their names before PyTorch 2.13.
-    _allgather_base = all_gather_single
-    _reduce_scatter_base = reduce_scatter_single
-    alltoall_base = all_to_all_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    _allgather_base: Any = all_gather_single
+    _reduce_scatter_base: Any = reduce_scatter_single
+    alltoall_base: Any = all_to_all_single
+    allgather_into_tensor_coalesced: Any = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced: Any = reduce_scatter_single_coalesced
 
     def barrier(self, opts: Any = DEFAULTS) -> Work:
         if opts.asyncOp:

@@ -1,6 +1,7 @@
 """Turns tensors and operators into what the library takes."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,7 +51,8 @@ def stored_as(dtype: torch.dtype) -> tuple[str, int]:
     return STORED_AS.get(dtype) or ("u8", dtype.itemsize)
 
 
-def operator(op: ReduceOp, dtype: torch.dtype) -> str | PreMulSum:
+def operator(op: Any, dtype: torch.dtype) -> str | PreMulSum:
+    """`op` is a `ReduceOp`, whose stub lacks its attributes."""
     name = OPERATORS.get(op.op)
     if dtype not in STORED_AS:
         raise UnsupportedError(f"{dtype} cannot be reduced")
@@ -116,7 +118,7 @@ def writable(tensors: Sequence[Tensor], keep: bool = False) -> tuple[Tensor, Fin
     whole = plain(joined(tensors)) if keep else first.new_empty(sum(sizes))
 
     def finish() -> None:
-        for tensor, part in zip(tensors, whole.split(sizes), strict=True):
+        for tensor, part in zip(tensors, whole.split_with_sizes(sizes), strict=True):
             tensor.detach().copy_(part.view(tensor.shape))
 
     return whole, finish

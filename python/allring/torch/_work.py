@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -141,7 +142,7 @@ class HostWork(Work):
             courier.add(self._request, lambda: self._resolve(inner))
         return self._future
 
-    def _resolve(self, future: Future[list[Tensor]]) -> None:
+    def _resolve(self, future: Future[Any]) -> None:
         if (error := self._outcome()) is None:
             future.set_result(self.result())
         else:
