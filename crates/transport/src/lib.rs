@@ -2,6 +2,7 @@
 
 mod interrupt;
 mod loopback;
+pub mod plugin;
 pub mod shm;
 mod striped;
 mod tcp;

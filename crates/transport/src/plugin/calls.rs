@@ -1,0 +1,348 @@
+//! Initialises a plugin, and gives its functions one form whatever their version.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ops::RangeInclusive;
+use std::ptr::null_mut;
+use std::{fmt, io};
+
+use allring_log::log;
+use allring_plugin_abi::functions::*;
+use allring_plugin_abi::{
+    CommConfig, Handle, NetV6, NetV7, NetV8, NetV9, NetV10, NetV11, NetV12, PTR_HOST, Status,
+};
+
+use super::logger::logger;
+
+pub(super) const VERSIONS: RangeInclusive<u32> = 6..=12;
+
+/// Something of the plugin's: a context, listener, connection, registration or request.
+pub(super) type Object = *mut c_void;
+
+/// A call that failed.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Failure {
+    call: &'static str,
+    status: Status,
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "the plugin's {} returned {}", self.call, self.status)
+    }
+}
+
+impl From<Failure> for io::Error {
+    fn from(failure: Failure) -> Self {
+        Self::other(failure.to_string())
+    }
+}
+
+impl From<Failure> for String {
+    fn from(failure: Failure) -> Self {
+        failure.to_string()
+    }
+}
+
+pub(super) fn check(call: &'static str, status: Status) -> Result<(), Failure> {
+    if status == Status::SUCCESS { Ok(()) } else { Err(Failure { call, status }) }
+}
+
+/// Makes a call that writes an object. Null, which comes back as `None`, mostly means "call again".
+fn produce(
+    call: &'static str,
+    make: impl FnOnce(*mut Object) -> Status,
+) -> Result<Option<Object>, Failure> {
+    let mut object = null_mut();
+    check(call, make(&raw mut object))?;
+    Ok((!object.is_null()).then_some(object))
+}
+
+/// # Safety
+/// `string` must be null or terminated.
+pub(super) unsafe fn text(string: *const c_char) -> String {
+    // SAFETY: the caller vouches for the string.
+    let string = (!string.is_null()).then(|| unsafe { CStr::from_ptr(string) });
+    string.unwrap_or_default().to_string_lossy().into_owned()
+}
+
+enum Init {
+    V6(InitV6),
+    V10(InitV10),
+    V11(InitV11),
+}
+
+enum Listen {
+    V6(ListenV6),
+    V11(ListenV11),
+}
+
+enum Connect {
+    V6(ConnectV6),
+    V7(ConnectV7),
+    V10(ConnectV10),
+    V11(ConnectV11),
+}
+
+enum Accept {
+    V6(AcceptV6),
+    V7(AcceptV7),
+}
+
+enum RegMr {
+    V6(RegMrV6),
+    V8(RegMrV8),
+}
+
+enum Transfer {
+    V6(IsendV6, IrecvV6),
+    V9(IsendV9, IrecvV9),
+    V10(IsendV10, IrecvV10),
+}
+
+#[derive(Default)]
+pub(super) struct Device {
+    index: c_int,
+    pub name: String,
+    speed_mbps: c_int,
+    takes_host_memory: bool,
+}
+
+/// Sizes that are passed to these must fit in a `c_int`.
+pub(super) struct Calls {
+    pub name: String,
+    pub version: u32,
+    pub device: Device,
+    context: Object,
+    listen: Listen,
+    connect: Connect,
+    accept: Accept,
+    reg_mr: RegMr,
+    transfer: Transfer,
+    test: Test,
+    pub dereg_mr: DeregMr,
+    pub close_send: Close,
+    pub close_recv: Close,
+    pub close_listen: Close,
+}
+
+// SAFETY: NCCL too calls a plugin from many threads, on one context.
+unsafe impl Send for Calls {}
+// SAFETY: as above.
+unsafe impl Sync for Calls {}
+
+impl Calls {
+    /// # Safety
+    /// `table` must be a table of `version`, in a library that stays loaded.
+    pub(super) unsafe fn start(version: u32, table: *const c_void) -> Result<Self, String> {
+        macro_rules! required {
+            ($table:ident.$function:ident) => {
+                $table.$function.ok_or(concat!("its table lacks ", stringify!($function)))?
+            };
+        }
+        macro_rules! start {
+            ($Net:ty: $init:ident $listen:ident $connect:ident $accept:ident $reg_mr:ident $transfer:ident) => {{
+                // SAFETY: the caller vouches for the table.
+                let table = unsafe { table.cast::<$Net>().read() };
+                let mut calls = Self {
+                    // SAFETY: a plugin's name is a C string.
+                    name: unsafe { text(table.name) },
+                    version,
+                    device: Device::default(),
+                    context: null_mut(),
+                    listen: Listen::$listen(required!(table.listen)),
+                    connect: Connect::$connect(required!(table.connect)),
+                    accept: Accept::$accept(required!(table.accept)),
+                    reg_mr: RegMr::$reg_mr(required!(table.reg_mr)),
+                    transfer: Transfer::$transfer(required!(table.isend), required!(table.irecv)),
+                    test: required!(table.test),
+                    dereg_mr: required!(table.dereg_mr),
+                    close_send: required!(table.close_send),
+                    close_recv: required!(table.close_recv),
+                    close_listen: required!(table.close_listen),
+                };
+                let get_properties = required!(table.get_properties);
+                calls.context = initialise(Init::$init(required!(table.init)))?;
+                calls.device = choose_device(required!(table.devices), |index| {
+                    let mut found = Default::default();
+                    // SAFETY: the plugin is initialised, and has this device.
+                    check("getProperties", unsafe { get_properties(index, &raw mut found) })?;
+                    let takes_host_memory = found.ptr_support & PTR_HOST != 0;
+                    // SAFETY: a device's name is a C string.
+                    let name = unsafe { text(found.name) };
+                    Ok(Device { index, name, speed_mbps: found.speed_mbps, takes_host_memory })
+                })?;
+                Ok(calls)
+            }};
+        }
+        match version {
+            6 => start!(NetV6: V6 V6 V6 V6 V6 V6),
+            7 => start!(NetV7: V6 V6 V7 V7 V6 V6),
+            8 => start!(NetV8: V6 V6 V7 V7 V8 V6),
+            9 => start!(NetV9: V6 V6 V7 V7 V8 V9),
+            10 => start!(NetV10: V10 V6 V10 V7 V8 V10),
+            11 => start!(NetV11: V11 V11 V11 V7 V8 V10),
+            _ => start!(NetV12: V11 V11 V11 V7 V8 V10),
+        }
+    }
+
+    pub(super) fn listen(&self, handle: &mut Handle) -> Result<Object, Failure> {
+        // SAFETY: the context and the device are the plugin's own.
+        let listener = produce("listen", |listener| unsafe {
+            match self.listen {
+                Listen::V6(call) => call(self.device.index, handle, listener),
+                Listen::V11(call) => call(self.context, self.device.index, handle, listener),
+            }
+        });
+        Ok(listener?.unwrap_or_default())
+    }
+
+    /// # Safety
+    /// `handle` must come from the same plugin's `listen`, and stay in place between attempts.
+    pub(super) unsafe fn connect(&self, handle: &mut Handle) -> Result<Option<Object>, Failure> {
+        let (device, mut config, mut offload) =
+            (self.device.index, CommConfig::UNDEFINED, null_mut());
+        // SAFETY: the caller vouches for the handle.
+        produce("connect", |comm| unsafe {
+            match self.connect {
+                Connect::V6(call) => call(device, handle, comm),
+                Connect::V7(call) => call(device, handle, comm, &mut offload),
+                Connect::V10(call) => call(device, &mut config, handle, comm, &mut offload),
+                Connect::V11(call) => call(self.context, device, handle, comm, &mut offload),
+            }
+        })
+    }
+
+    /// # Safety
+    /// `listener` must be open.
+    pub(super) unsafe fn accept(&self, listener: Object) -> Result<Option<Object>, Failure> {
+        // SAFETY: the caller vouches for the listener.
+        produce("accept", |comm| unsafe {
+            match self.accept {
+                Accept::V6(call) => call(listener, comm),
+                Accept::V7(call) => call(listener, comm, &mut null_mut()),
+            }
+        })
+    }
+
+    /// # Safety
+    /// `comm` must be open, and the memory must outlive the registration.
+    pub(super) unsafe fn register(
+        &self,
+        comm: Object,
+        data: *mut u8,
+        len: usize,
+    ) -> Result<Object, Failure> {
+        // SAFETY: the caller vouches for the connection and the memory.
+        let region = produce("regMr", |region| unsafe {
+            match self.reg_mr {
+                RegMr::V6(call) => call(comm, data.cast(), len as c_int, PTR_HOST, region),
+                RegMr::V8(call) => call(comm, data.cast(), len, PTR_HOST, region),
+            }
+        });
+        Ok(region?.unwrap_or_default())
+    }
+
+    /// # Safety
+    /// The bytes must lie in `region` of the sending `comm`, and stay unchanged until the request is done.
+    pub(super) unsafe fn isend(
+        &self,
+        comm: Object,
+        region: Object,
+        data: *mut u8,
+        len: usize,
+    ) -> Result<Option<Object>, Failure> {
+        let data = data.cast();
+        // SAFETY: the caller vouches for the arguments.
+        produce("isend", |request| unsafe {
+            match self.transfer {
+                Transfer::V6(call, _) => call(comm, data, len as c_int, 0, region, request),
+                Transfer::V9(call, _) => call(comm, data, len, 0, region, request),
+                Transfer::V10(call, _) => call(comm, data, len, 0, region, null_mut(), request),
+            }
+        })
+    }
+
+    /// # Safety
+    /// The bytes must lie in `region` of the receiving `comm`, and stay untouched until the request is done.
+    pub(super) unsafe fn irecv(
+        &self,
+        comm: Object,
+        mut region: Object,
+        data: *mut u8,
+        mut len: usize,
+    ) -> Result<Option<Object>, Failure> {
+        let (data, tag, region) = (&mut data.cast(), &mut 0, &mut region);
+        // SAFETY: the caller vouches for the arguments, and each array has one element.
+        produce("irecv", |request| unsafe {
+            match self.transfer {
+                Transfer::V6(_, call) => {
+                    call(comm, 1, data, &mut (len as c_int), tag, region, request)
+                }
+                Transfer::V9(_, call) => call(comm, 1, data, &mut len, tag, region, request),
+                Transfer::V10(_, call) => {
+                    call(comm, 1, data, &mut len, tag, region, &mut null_mut(), request)
+                }
+            }
+        })
+    }
+
+    /// # Safety
+    /// `request` must be the oldest of its connection that has not been reported done.
+    pub(super) unsafe fn test(&self, request: Object) -> Result<Option<Done>, Failure> {
+        // There is room for the sizes of a whole grouped receive, as NCCL gives.
+        let (mut done, mut sizes) = (0, [-1; 8]);
+        // SAFETY: the caller vouches for the request.
+        check("test", unsafe { (self.test)(request, &mut done, sizes.as_mut_ptr()) })?;
+        Ok((done != 0).then(|| Done { len: sizes[0].try_into().ok() }))
+    }
+}
+
+/// A finished request.
+pub(super) struct Done {
+    /// Not every plugin reports it.
+    pub len: Option<usize>,
+}
+
+/// Returns the context, which is null before version 11.
+fn initialise(init: Init) -> Result<Object, Failure> {
+    extern "C" fn no_profiler(_: *mut Object, _: c_int, _: Object, _: i64, _: Object) -> Status {
+        Status::SUCCESS
+    }
+    let mut config = CommConfig::UNDEFINED;
+    // SAFETY: the callbacks have the types that the interface asks for, and last for ever.
+    let context = produce("init", |context| unsafe {
+        match init {
+            Init::V6(call) => call(logger()),
+            Init::V10(call) => call(logger(), Some(no_profiler)),
+            Init::V11(call) => call(context, 0, &mut config, logger(), Some(no_profiler)),
+        }
+    });
+    Ok(context?.unwrap_or_default())
+}
+
+/// The first that takes host memory, so that alike hosts choose the same rail.
+fn choose_device(
+    devices: Devices,
+    describe: impl Fn(c_int) -> Result<Device, Failure>,
+) -> Result<Device, String> {
+    let mut count = 0;
+    // SAFETY: the plugin is initialised.
+    check("devices", unsafe { devices(&mut count) })?;
+    for index in 0..count {
+        let device = describe(index)?;
+        if device.takes_host_memory {
+            let Device { name, speed_mbps, .. } = &device;
+            log!(
+                Info,
+                Net,
+                None,
+                "using the plugin's device {index} of {count}: {name}, {speed_mbps} Mb/s"
+            );
+            return Ok(device);
+        }
+    }
+    Err(match count {
+        ..=0 => "it found no device".into(),
+        _ => format!("none of its {count} devices takes host memory"),
+    })
+}

@@ -1,0 +1,88 @@
+//! One of a plugin's one-way connections, and its registered memory: a slot for each message in a window.
+
+use std::io;
+use std::ptr::null_mut;
+
+use allring_plan::WINDOW;
+use allring_plugin_abi::Status;
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
+
+use super::calls::{Calls, Object};
+use super::frame::HEADER;
+use crate::Direction;
+
+pub(super) struct Connection {
+    pub calls: &'static Calls,
+    pub comm: Object,
+    direction: Direction,
+    region: Option<Object>,
+    memory: *mut u8,
+    pub slot_len: usize,
+}
+
+// SAFETY: a plugin's connection may be used from any one thread at a time, and the memory is ours.
+unsafe impl Send for Connection {}
+
+/// The length of a slot for payloads of up to `limit` bytes, if a plugin can take that.
+pub(super) fn slot_len(limit: usize) -> io::Result<usize> {
+    const ALIGNMENT: usize = 4096;
+    match limit <= i32::MAX as usize / (WINDOW + 1) {
+        true => Ok((HEADER + limit).next_multiple_of(ALIGNMENT)),
+        false => {
+            Err(io::Error::other(format!("messages of {limit} bytes are too long for a plugin")))
+        }
+    }
+}
+
+impl Connection {
+    /// The memory has pages of its own, which a forked child does not get. Otherwise a write after a
+    /// fork could move us to a copy, away from the pages that the device has pinned.
+    ///
+    /// # Safety
+    /// `comm` must be an open connection of this plugin in `direction`, which nothing else closes.
+    pub(super) unsafe fn adopt(
+        calls: &'static Calls,
+        comm: Object,
+        direction: Direction,
+        slot_len: usize,
+    ) -> io::Result<Self> {
+        let mut this = Self { calls, comm, direction, region: None, memory: null_mut(), slot_len };
+        let (len, access) = (WINDOW * slot_len, ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: makes a new mapping.
+        this.memory = unsafe { mmap_anonymous(null_mut(), len, access, MapFlags::PRIVATE) }?.cast();
+        // SAFETY: the mapping is ours, and a child never uses a link.
+        unsafe { madvise(this.memory.cast(), len, Advice::LinuxDontFork) }?;
+        // SAFETY: the connection is open, and `drop` unmaps the memory last.
+        this.region = Some(unsafe { calls.register(comm, this.memory, len) }?);
+        Ok(this)
+    }
+
+    pub(super) fn region(&self) -> Object {
+        self.region.unwrap_or_default()
+    }
+
+    /// Where message `number` lies.
+    pub(super) fn slot(&self, number: usize) -> *mut u8 {
+        self.memory.wrapping_add(number % WINDOW * self.slot_len)
+    }
+}
+
+impl Drop for Connection {
+    /// Requests may still be open, as when NCCL aborts a communicator.
+    fn drop(&mut self) {
+        let close = match self.direction {
+            Direction::Send => self.calls.close_send,
+            Direction::Receive => self.calls.close_recv,
+        };
+        // SAFETY: the registration and the connection are open, and are not used again.
+        let statuses = unsafe {
+            let deregister = |region| (self.calls.dereg_mr)(self.comm, region);
+            [self.region.map_or(Status::SUCCESS, deregister), close(self.comm)]
+        };
+        // A plugin that failed to let go might still write to the memory.
+        if statuses == [Status::SUCCESS; 2] && !self.memory.is_null() {
+            // SAFETY: the mapping is ours, and the plugin has done with it.
+            let _ = unsafe { munmap(self.memory.cast(), WINDOW * self.slot_len) };
+        }
+    }
+}

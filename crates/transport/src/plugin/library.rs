@@ -1,0 +1,73 @@
+//! Finds a plugin's library as NCCL does, and the newest table in it.
+
+use std::ffi::{CStr, CString, c_void};
+use std::sync::{Mutex, PoisonError};
+
+use super::Plugin;
+use super::calls::{Calls, VERSIONS, text};
+
+/// Stands for the program itself, with the plugin linked in.
+const STATIC_PLUGIN: &str = "STATIC_PLUGIN";
+
+/// The files to try for a list of names with commas between them.
+pub(super) fn candidates(names: &str) -> Vec<String> {
+    let mut files = Vec::new();
+    for name in names.split(',').map(str::trim) {
+        if name.is_empty() || name.eq_ignore_ascii_case("none") {
+            continue;
+        }
+        files.push(name.to_owned());
+        let is_file = name.contains('/') || name.starts_with("lib") && name.ends_with(".so");
+        if !is_file {
+            files.push(format!("libnccl-net-{name}.so"));
+        }
+    }
+    files
+}
+
+type Outcome = Result<&'static Plugin, String>;
+
+pub(super) fn load(file: &str) -> Outcome {
+    /// By the library's handle, which is the same under all of its names.
+    static LOADED: Mutex<Vec<(usize, Outcome)>> = Mutex::new(Vec::new());
+    let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+    let library = open(file)?;
+    if let Some((_, outcome)) = loaded.iter().find(|known| known.0 == library.addr()) {
+        return outcome.clone();
+    }
+    let outcome = start(library).map(|calls| &*leak(Plugin(leak(calls))));
+    loaded.push((library.addr(), outcome.clone()));
+    outcome
+}
+
+fn leak<T>(value: T) -> &'static mut T {
+    Box::leak(Box::new(value))
+}
+
+/// The library is never closed, since a plugin's threads may outlive its connections.
+fn open(file: &str) -> Result<*mut c_void, String> {
+    let path = CString::new(file).map_err(|_| "the name holds a NUL")?;
+    let path = (!file.eq_ignore_ascii_case(STATIC_PLUGIN)).then_some(&*path);
+    let path = path.map_or(std::ptr::null(), CStr::as_ptr);
+    // SAFETY: the path is null or terminated, and the user vouches for the library by naming it.
+    let library = unsafe { libc::dlopen(path, libc::RTLD_NOW | libc::RTLD_LOCAL) };
+    if library.is_null() {
+        // SAFETY: the message is null or terminated, and lasts until this thread's next such call.
+        let reason = unsafe { text(libc::dlerror()) };
+        return Err(reason.strip_prefix(&format!("{file}: ")).unwrap_or(&reason).to_owned());
+    }
+    Ok(library)
+}
+
+fn start(library: *mut c_void) -> Result<Calls, String> {
+    for version in VERSIONS.rev() {
+        let symbol = format!("ncclNetPlugin_v{version}\0");
+        // SAFETY: the library is open, and the name is terminated.
+        let table = unsafe { libc::dlsym(library, symbol.as_ptr().cast()) };
+        if !table.is_null() {
+            // SAFETY: a symbol of this name is a table of this version, and the library stays loaded.
+            return unsafe { Calls::start(version, table) };
+        }
+    }
+    Err(format!("it exports none of ncclNetPlugin_v{} to _v{}", VERSIONS.start(), VERSIONS.end()))
+}

@@ -1,0 +1,149 @@
+//! The link itself. A plugin may move data only while it is polled, so a call that has to wait polls
+//! both halves.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use allring_plan::Signature;
+
+use super::calls::Calls;
+use super::frame::Frame;
+use super::presence::Presence;
+use super::receiver::Receiver;
+use super::sender::Sender;
+use super::setup::{LONGEST_NOTE, Setup};
+use crate::{Direction, Interest, Link, Message, TcpLink, too_long};
+
+pub(super) struct PluginLink {
+    limit: usize,
+    peer: Presence,
+    /// Until the link is established.
+    setup: Option<Setup>,
+    /// From then on.
+    halves: Option<Box<(Sender, Receiver)>>,
+    process: u32,
+}
+
+impl PluginLink {
+    pub(super) fn open(
+        calls: &'static Calls,
+        socket: OwnedFd,
+        first: bool,
+        limit: usize,
+    ) -> io::Result<Self> {
+        let peer = Presence::new(TcpLink::open(socket, LONGEST_NOTE)?);
+        let setup = Some(Setup::start(calls, first, limit)?);
+        Ok(Self { limit, peer, setup, halves: None, process: std::process::id() })
+    }
+
+    fn halves(&mut self) -> io::Result<&mut (Sender, Receiver)> {
+        self.halves.as_deref_mut().ok_or_else(|| io::ErrorKind::NotConnected.into())
+    }
+
+    /// After a fruitless poll in `direction`, polls the other half, and fails if waiting is hopeless.
+    fn keep_waiting(&mut self, direction: Direction) -> io::Result<()> {
+        let (sender, receiver) = self.halves.as_deref_mut().ok_or(io::ErrorKind::NotConnected)?;
+        let failure = match direction {
+            Direction::Send => {
+                receiver.advance();
+                sender.failure
+            }
+            Direction::Receive => {
+                sender.advance();
+                // A message that could not be sent may be what the other end waits for.
+                receiver.failure.or(sender.failure.filter(|_| !self.peer.has_gone()))
+            }
+        };
+        self.peer.keep_waiting(sender.done + receiver.done, failure)
+    }
+}
+
+impl Link for PluginLink {
+    fn establish(&mut self) -> io::Result<bool> {
+        if let Some(setup) = &mut self.setup
+            && setup.advance(&mut self.peer)?
+        {
+            self.halves = setup.halves.take();
+            self.setup = None;
+        }
+        Ok(self.setup.is_none())
+    }
+
+    fn reserve(&mut self, len: usize) -> io::Result<Option<*mut u8>> {
+        if len > self.limit {
+            return Err(too_long(len, self.limit));
+        }
+        let (sender, _) = self.halves()?;
+        if sender.room().is_none() {
+            sender.advance();
+        }
+        match sender.room() {
+            None => self.keep_waiting(Direction::Send).map(|()| None),
+            room => Ok(room),
+        }
+    }
+
+    /// If the plugin fails, `flush` says so.
+    fn commit(&mut self, signature: &Signature, len: usize) -> io::Result<()> {
+        let (sender, _) = self.halves()?;
+        if !sender.queue(Frame::Message(*signature, len)) {
+            return Err(io::Error::other("no room was reserved"));
+        }
+        sender.advance();
+        Ok(())
+    }
+
+    unsafe fn send(
+        &mut self,
+        signature: &Signature,
+        payload: *const u8,
+        len: usize,
+    ) -> io::Result<()> {
+        if let Some(room) = self.reserve(len)? {
+            // SAFETY: the room has `len` bytes, and the caller vouches for the payload.
+            unsafe { room.copy_from_nonoverlapping(payload, len) };
+        }
+        self.commit(signature, len)
+    }
+
+    fn flush(&mut self) -> io::Result<bool> {
+        let (sender, _) = self.halves()?;
+        sender.advance();
+        if sender.is_idle() { Ok(true) } else { self.keep_waiting(Direction::Send).map(|()| false) }
+    }
+
+    fn peek(&mut self) -> io::Result<Option<Message>> {
+        let (_, receiver) = self.halves()?;
+        if receiver.oldest()?.is_none() {
+            receiver.advance();
+        }
+        match receiver.oldest()? {
+            None => self.keep_waiting(Direction::Receive).map(|()| None),
+            message => Ok(message),
+        }
+    }
+
+    fn release(&mut self) {
+        if let Ok((_, receiver)) = self.halves() {
+            receiver.release();
+        }
+    }
+
+    /// A plugin has no way to wake us.
+    fn watch(&mut self, _: Direction, interest: &mut Interest) {
+        interest.add_silent();
+    }
+}
+
+impl Drop for PluginLink {
+    fn drop(&mut self) {
+        let mut setup = self.setup.take();
+        let halves = self.halves.take().or_else(|| setup.as_mut()?.halves.take());
+        if self.process != std::process::id() {
+            // A forked child has neither the memory nor the plugin's threads.
+            std::mem::forget((setup, halves));
+        } else if let Some(halves) = halves {
+            super::closing::close(halves, self.peer.has_gone());
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! Passes a plugin's log lines to ours, under the NET subsystem.
+
+use std::cell::Cell;
+use std::ffi::{c_char, c_int};
+
+use allring_log::{LogLevel, Subsystem};
+use allring_plugin_abi::{LOG_ABORT, LOG_TRACE, LOG_WARN, Logger};
+
+use super::calls::text;
+
+#[repr(C)]
+struct Sink {
+    wants: extern "C" fn(level: c_int) -> bool,
+    write: unsafe extern "C" fn(level: c_int, message: *const c_char),
+}
+
+// SAFETY: this matches the definition in logger.c.
+unsafe extern "C" {
+    safe fn allring_plugin_logger(sink: &'static Sink) -> Logger;
+}
+
+thread_local! {
+    static FAILURES_EXPECTED: Cell<bool> = const { Cell::new(false) };
+}
+
+pub(super) fn logger() -> Logger {
+    allring_plugin_logger(&Sink { wants, write })
+}
+
+/// From now on the plugin's warnings on this thread are only information.
+pub(super) fn expect_failures() {
+    FAILURES_EXPECTED.set(true);
+}
+
+fn translate(level: c_int) -> LogLevel {
+    match level {
+        LOG_WARN | LOG_ABORT if !FAILURES_EXPECTED.get() => LogLevel::Warn,
+        LOG_TRACE => LogLevel::Trace,
+        _ => LogLevel::Info,
+    }
+}
+
+extern "C" fn wants(level: c_int) -> bool {
+    allring_log::enabled(translate(level), Subsystem::Net)
+}
+
+unsafe extern "C" fn write(level: c_int, message: *const c_char) {
+    // SAFETY: logger.c passes a terminated string.
+    let message = unsafe { text(message) };
+    let line = format_args!("plugin: {}", message.trim());
+    allring_log::write(translate(level), Subsystem::Net, None, line);
+}

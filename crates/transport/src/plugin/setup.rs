@@ -1,0 +1,163 @@
+//! Opens a link's two connections. The ends swap handles over the socket, a thread on each connects and
+//! accepts, and each tells the other when its receives are posted.
+
+use std::io;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use allring_plan::Signature;
+use allring_plugin_abi::Handle;
+
+use super::calls::{Calls, Failure, Object};
+use super::connection::{Connection, slot_len};
+use super::presence::Presence;
+use super::receiver::Receiver;
+use super::sender::Sender;
+use crate::{Direction, Link, Message, TcpLink};
+
+/// The longest message on the socket: a handle, and the start of the plugin's name.
+pub(super) const LONGEST_NOTE: usize = Handle::LEN + 64;
+
+enum Report {
+    Listening(Handle),
+    Connected(Box<(Sender, Receiver)>),
+    Failed(io::Error),
+}
+
+/// Dropping it stops the thread, as soon as the plugin returns to it.
+pub(super) struct Setup {
+    name: &'static [u8],
+    reports: mpsc::Receiver<Report>,
+    peer_handle: mpsc::Sender<Handle>,
+    /// The peer's first note is its handle, and its second, which is empty, says that it is ready.
+    notes_read: usize,
+    pub halves: Option<Box<(Sender, Receiver)>>,
+    failure: Option<String>,
+}
+
+impl Setup {
+    pub(super) fn start(calls: &'static Calls, first: bool, limit: usize) -> io::Result<Self> {
+        let ((report, reports), (peer_handle, from_link)) = (mpsc::channel(), mpsc::channel());
+        let opener = Opener { calls, limit, slot_len: slot_len(limit)?, report, from_link };
+        super::detach(move || {
+            let outcome = opener.open(first).map_or_else(Report::Failed, Report::Connected);
+            let _ = opener.report.send(outcome);
+        })?;
+        let name = &calls.name.as_bytes()[..calls.name.len().min(LONGEST_NOTE - Handle::LEN)];
+        Ok(Self { name, reports, peer_handle, notes_read: 0, halves: None, failure: None })
+    }
+
+    /// Says whether both ends are ready.
+    pub(super) fn advance(&mut self, peer: &mut Presence) -> io::Result<bool> {
+        while let Ok(report) = self.reports.try_recv() {
+            match report {
+                Report::Listening(handle) => {
+                    tell(&mut peer.socket, &[&handle.0, self.name].concat())?
+                }
+                Report::Connected(halves) => {
+                    self.halves = Some(halves);
+                    tell(&mut peer.socket, &[])?;
+                }
+                Report::Failed(error) => self.failure = Some(error.to_string()),
+            }
+        }
+        let flushed = peer.socket.flush()?;
+        while self.notes_read < 2 {
+            let Some(note) = peer.socket.peek()? else { break };
+            self.read(note)?;
+            peer.socket.release();
+            self.notes_read += 1;
+        }
+        if flushed && self.notes_read == 2 && self.halves.is_some() {
+            return Ok(true);
+        }
+        peer.keep_waiting(0, self.failure.as_deref().map(io::Error::other)).map(|()| false)
+    }
+
+    fn read(&self, note: Message) -> io::Result<()> {
+        // SAFETY: the message has not been released.
+        let note = unsafe { std::slice::from_raw_parts(note.payload, note.len) };
+        let complaint = match (self.notes_read, note.split_first_chunk()) {
+            (0, Some((handle, name))) if name == self.name => {
+                // A thread that has ended has reported why.
+                let _ = self.peer_handle.send(Handle(*handle));
+                return Ok(());
+            }
+            (0, Some((_, name))) => {
+                let [theirs, ours] = [name, self.name].map(String::from_utf8_lossy);
+                format!("the other end uses the plugin {theirs:?}, and this end {ours:?}")
+            }
+            (1, _) if note.is_empty() => return Ok(()),
+            _ => "the other end is not setting up a plugin's connections".into(),
+        };
+        Err(io::Error::new(io::ErrorKind::InvalidData, complaint))
+    }
+}
+
+fn tell(socket: &mut TcpLink, note: &[u8]) -> io::Result<()> {
+    // Two notes always fit in a window.
+    socket.reserve(note.len())?.ok_or(io::ErrorKind::WouldBlock)?;
+    let signature = Signature { sequence: 0, count: 0, kind: 0, detail: 0 };
+    // SAFETY: the note is a slice of ours.
+    unsafe { socket.send(&signature, note.as_ptr(), note.len()) }
+}
+
+struct Listener(&'static Calls, Object);
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        // SAFETY: the listener is open, and is not used again.
+        let _ = unsafe { (self.0.close_listen)(self.1) };
+    }
+}
+
+/// The thread's side.
+struct Opener {
+    calls: &'static Calls,
+    limit: usize,
+    slot_len: usize,
+    report: mpsc::Sender<Report>,
+    from_link: mpsc::Receiver<Handle>,
+}
+
+impl Opener {
+    fn open(&self, first: bool) -> io::Result<Box<(Sender, Receiver)>> {
+        let mut own_handle = Handle([0; _]);
+        let listener = Listener(self.calls, self.calls.listen(&mut own_handle)?);
+        let _ = self.report.send(Report::Listening(own_handle));
+        let mut handle = self.from_link.recv().map_err(|_| io::ErrorKind::Interrupted)?;
+        // SAFETY: the handle comes from a plugin of the same name, and the connection is new.
+        let mut connect = || unsafe {
+            let comm = self.retry(|| self.calls.connect(&mut handle))?;
+            Connection::adopt(self.calls, comm, Direction::Send, self.slot_len)
+        };
+        // SAFETY: the listener is open, and the connection is new.
+        let accept = || unsafe {
+            let comm = self.retry(|| self.calls.accept(listener.1))?;
+            Connection::adopt(self.calls, comm, Direction::Receive, self.slot_len)
+        };
+        // One end connects while the other accepts, so either call may block.
+        let (outward, inward) = match first {
+            true => (connect()?, accept()?),
+            false => accept().and_then(|inward| Ok((connect()?, inward)))?,
+        };
+        let mut receiver = Receiver::new(inward, self.limit);
+        self.retry(|| Ok(receiver.post()?.then_some(())))?;
+        Ok(Box::new((Sender::new(outward), receiver)))
+    }
+
+    /// Repeats `attempt` until it gives a value, or the link is dropped.
+    fn retry<T>(&self, mut attempt: impl FnMut() -> Result<Option<T>, Failure>) -> io::Result<T> {
+        let start = Instant::now();
+        loop {
+            if let Some(value) = attempt()? {
+                return Ok(value);
+            }
+            let pause =
+                (start.elapsed() / 8).clamp(Duration::from_micros(20), Duration::from_millis(5));
+            if let Err(RecvTimeoutError::Disconnected) = self.from_link.recv_timeout(pause) {
+                return Err(io::ErrorKind::Interrupted.into());
+            }
+        }
+    }
+}
