@@ -4,47 +4,20 @@
 Hosts are network namespaces on 1 Gbit/s links, so this needs root, ip and tc.
 """
 
-import contextlib
 import json
 import os
 import secrets
 import statistics
 import subprocess
-from collections.abc import Iterator
 from pathlib import Path
 
+from shaped_hosts import PREFIX, network
+
 ROOT = Path(__file__).resolve().parent.parent
-PREFIX = f"allring{os.getpid()}-"
 ROUNDS = 3
 SIZE = "16M"
 # Hosts, and ranks on each.
 SHAPES = [(1, 4), (4, 1), (3, 3)]
-
-
-def ip(arguments: str) -> None:
-    subprocess.run(["ip", *arguments.split()], check=True)
-
-
-@contextlib.contextmanager
-def network(hosts: int) -> Iterator[None]:
-    """Host n is the namespace PREFIX + n, at 10.9.0.(n + 1), behind a bridge in another."""
-    switch = f"{PREFIX}switch"
-    shape = "root tbf rate 1gbit burst 256k latency 100ms"
-    with contextlib.ExitStack() as cleanup:
-        for name in [switch, *(f"{PREFIX}{host}" for host in range(hosts))]:
-            ip(f"netns add {name}")
-            cleanup.callback(ip, f"netns delete {name}")
-        ip(f"-n {switch} link add bridge0 up type bridge")
-        for host in range(hosts):
-            name, port = f"{PREFIX}{host}", f"port{host}"
-            ip(f"-n {name} link add eth0 type veth peer {port} netns {switch}")
-            ip(f"-n {switch} link set {port} master bridge0 up")
-            ip(f"-n {name} address add 10.9.0.{host + 1}/24 dev eth0")
-            ip(f"-n {name} link set eth0 up")
-            ip(f"-n {name} link set lo up")
-            ip(f"netns exec {name} tc qdisc add dev eth0 {shape}")
-            ip(f"netns exec {switch} tc qdisc add dev {port} {shape}")
-        yield
 
 
 def measure(hosts: int, each: int, data_type: str, reproducible: int) -> tuple[float, str]:

@@ -26,6 +26,7 @@ class Options(TypedDict, total=False):
     job_key: str | None
     interfaces: str | None
     tcp_streams: int | None
+    net_plugin: str | None
     host_id: str | None
     cuda_device: int | None
 

@@ -39,6 +39,7 @@ fn options(keywords: &Keywords<'_>) -> PyResult<(Options, Option<usize>)> {
             "job_key" => options.job_key(value.extract::<String>()?),
             "interfaces" => options.interfaces(value.extract::<String>()?),
             "tcp_streams" => options.tcp_streams(natural(name, value.extract()?)?),
+            "net_plugin" => options.net_plugin(value.extract::<String>()?),
             "host_id" => options.host_id(value.extract::<String>()?),
             "cuda_device" => options.cuda_device(*device.insert(natural(name, value.extract()?)?)),
             _ => return Err(invalid(format!("there is no option {name:?}"))),

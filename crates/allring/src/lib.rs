@@ -41,6 +41,7 @@ mod job;
 mod launch;
 mod logging;
 mod member;
+mod network;
 mod op;
 mod options;
 mod progress;

@@ -12,6 +12,7 @@ use allring_transport::Network;
 use serde::{Deserialize, Serialize};
 
 use crate::job::Job;
+use crate::network::Offer;
 use crate::options::Settings;
 use crate::{Algorithm, CancelToken, Transport};
 
@@ -22,14 +23,21 @@ pub(crate) struct Profile {
     algorithm: Option<Algorithm>,
     reproducible: bool,
     gpu: Option<GpuInfo>,
+    network: Transport,
 }
 
 impl Profile {
-    /// Opens the rank's GPU, if it has one.
+    /// Opens the rank's GPU and network, if it has them.
     pub(crate) fn of(settings: &Settings) -> Result<Self, Fault> {
         let Settings { transport, algorithm, reproducible, .. } = *settings;
         let gpu = settings.cuda_device.map(Gpu::get).transpose()?.map(|gpu| gpu.info);
-        Ok(Self { transport, algorithm, reproducible, gpu })
+        Ok(Self {
+            transport,
+            algorithm,
+            reproducible,
+            gpu,
+            network: Offer::new(settings)?.transport,
+        })
     }
 
     /// The settings that all ranks must share, by variable.
@@ -66,7 +74,8 @@ impl Member {
         settings: Settings,
     ) -> Result<Self, Fault> {
         let (rank, size) = (group.rank(), group.size());
-        let gpus: Vec<_> = read_profiles(&group)?.iter().map(|profile| profile.gpu).collect();
+        let (gpus, offers): (Vec<_>, Vec<_>) =
+            read_profiles(&group)?.iter().map(|profile| (profile.gpu, profile.network)).unzip();
         let site = |rank: Rank| Site {
             host: group.card(rank).host,
             gpu: gpus[rank].map(|gpu| gpu.address),
@@ -79,6 +88,10 @@ impl Member {
                 other[0]
             );
             return Err(Fault::new(ErrorKind::Configuration, text).blaming([0, other[0]]));
+        }
+        let mut network = None;
+        if topology.slowest_transport() != Transport::Shm {
+            (topology.remote_transport, network) = Offer::new(&settings)?.settle(rank, &offers);
         }
         let machines = machine_loads(&group);
         let crowding = |&(ranks, cores): &(usize, usize)| ranks as f64 / cores as f64;
@@ -97,7 +110,7 @@ impl Member {
             group,
             settings,
             topology,
-            network: None,
+            network,
             gpus,
             crowded,
             sharing_machine,

@@ -22,6 +22,7 @@ pub struct Options {
     job_key: Option<String>,
     interfaces: Option<String>,
     tcp_streams: Option<usize>,
+    net_plugin: Option<String>,
     host_id: Option<String>,
     cancel: Option<CancelToken>,
     cuda_device: Option<usize>,
@@ -83,6 +84,11 @@ impl Options {
     /// of each of the chosen [interfaces](Self::interfaces). Two ranks use the larger of their numbers.
     pub fn tcp_streams(self, streams: usize) -> Self {
         Self { tcp_streams: Some(streams), ..self }
+    }
+
+    /// An NCCL network plugin to use between hosts, by its name or path (`NCCL_NET_PLUGIN`).
+    pub fn net_plugin(self, name: impl Into<String>) -> Self {
+        Self { net_plugin: Some(name.into()), ..self }
     }
 
     /// This host's identity (`NCCL_HOSTID`). Ranks with different identities never share memory.
@@ -167,6 +173,7 @@ impl Options {
             job_key: text(&self.job_key, &["ALLRING_JOB_KEY"])?,
             interfaces,
             tcp_streams: parsed(&streams, &["ALLRING_TCP_STREAMS"], parse_streams)?,
+            net_plugin: text(&self.net_plugin, &["ALLRING_NET_PLUGIN", "NCCL_NET_PLUGIN"])?,
             host_id: text(&self.host_id, &["ALLRING_HOSTID", "NCCL_HOSTID"])?,
             cancel: self.cancel.clone().unwrap_or_default(),
             cuda_device: self.cuda_device,
@@ -193,6 +200,7 @@ impl fmt::Debug for Options {
             .field("address", &self.address)
             .field("interfaces", &self.interfaces)
             .field("tcp_streams", &self.tcp_streams)
+            .field("net_plugin", &self.net_plugin)
             .field("host_id", &self.host_id)
             .field("cuda_device", &self.cuda_device)
             .field("blocking", &self.blocking)
@@ -217,6 +225,7 @@ pub(crate) struct Settings {
     pub job_key: Option<String>,
     pub interfaces: Option<InterfaceFilter>,
     pub tcp_streams: Option<u8>,
+    pub net_plugin: Option<String>,
     pub host_id: Option<String>,
     pub cancel: CancelToken,
     pub cuda_device: Option<usize>,

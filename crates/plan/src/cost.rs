@@ -13,9 +13,6 @@ const MAX_FAN_OUT: usize = 16;
 /// Ranks looked at on each sampled host.
 const SAMPLE: usize = 8;
 
-/// Nanoseconds for a byte through a host's network interface: 10 Gbit/s.
-const WIRE_BYTE: f64 = 0.8;
-
 /// Nanoseconds for one rank to get its turn on a core that it shares.
 const TURN: f64 = 1500.0;
 
@@ -32,7 +29,10 @@ struct Prices {
 fn prices(transport: Transport) -> Prices {
     match transport {
         Transport::Shm => Prices { latency: 200.0, message: 30.0, byte: 0.04 },
-        Transport::Tcp => Prices { latency: 6000.0, message: 2500.0, byte: 0.15 },
+        // The others have not been measured on real hardware.
+        Transport::Tcp | Transport::Verbs | Transport::Plugin => {
+            Prices { latency: 6000.0, message: 2500.0, byte: 0.15 }
+        }
     }
 }
 
@@ -43,7 +43,7 @@ pub fn message_limit(topology: &Topology) -> usize {
     const SMALLEST: usize = 32 << 10;
     let preferred = match topology.slowest_transport() {
         Transport::Shm => 64 << 10,
-        Transport::Tcp => 256 << 10,
+        Transport::Tcp | Transport::Verbs | Transport::Plugin => 256 << 10,
     };
     let affordable = BUDGET / (2 * (WINDOW + 1) * topology.size());
     (1 << affordable.max(1).ilog2()).clamp(SMALLEST, preferred)
@@ -109,6 +109,16 @@ impl CostModel {
     }
 }
 
+/// The nanoseconds that the model expects `algorithm` to take, if it can solve the problem.
+pub fn predict(
+    problem: Problem,
+    algorithm: Algorithm,
+    topology: &Topology,
+    bytes: usize,
+) -> Option<f64> {
+    Some(survey(problem, algorithm, topology, 1)?.estimate.time(bytes, message_limit(topology)))
+}
+
 struct Survey {
     estimate: Estimate,
     /// The median number of peers.
@@ -146,11 +156,12 @@ fn survey(
 
     let slowest = prices(topology.slowest_transport());
     let turns = if topology.crowding > 1.0 { TURN * topology.crowding } else { 0.0 };
-    let hop_byte = 2.0 * slowest.byte + if hosts.len() > 1 { WIRE_BYTE } else { 0.0 };
+    let wire_byte = 8.0 / topology.wire_speed;
+    let hop_byte = 2.0 * slowest.byte + if hosts.len() > 1 { wire_byte } else { 0.0 };
     let idle_hops = if problem.collective.has_root() { rounds.saturating_sub(1) } else { 0 };
     let estimate = Estimate {
         fixed: rounds as f64 * (slowest.latency + turns) + busiest.fixed * topology.crowding,
-        per_byte: busiest.per_byte * topology.crowding + wire * WIRE_BYTE,
+        per_byte: busiest.per_byte * topology.crowding + wire * wire_byte,
         per_leading_byte: idle_hops as f64 * hop_byte,
     };
     Some(Survey { estimate, fan_out: fan_outs[fan_outs.len() / 2] })

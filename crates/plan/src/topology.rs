@@ -18,10 +18,13 @@ pub struct Topology {
     host_of: Vec<usize>,
     hosts: Vec<Vec<Rank>>,
     ring: Vec<Rank>,
-    /// What ranks of one host use. Between hosts it is always TCP.
+    /// What ranks of one host use, and what the others do.
     pub local_transport: Transport,
+    pub remote_transport: Transport,
     /// Ranks per core on the busiest machine, at least 1.
     pub crowding: f64,
+    /// The speed of a host's network interface, in Gbit/s.
+    pub wire_speed: f64,
 }
 
 impl Topology {
@@ -39,7 +42,15 @@ impl Topology {
         }
         let mut ring: Vec<Rank> = (0..sites.len()).collect();
         ring.sort_by_key(|&rank| (host_of[rank], sites[rank].gpu));
-        Self { host_of, hosts, ring, local_transport: Transport::Shm, crowding: 1.0 }
+        Self {
+            host_of,
+            hosts,
+            ring,
+            local_transport: Transport::Shm,
+            remote_transport: Transport::Tcp,
+            crowding: 1.0,
+            wire_speed: 10.0,
+        }
     }
 
     /// A topology without GPUs, from each rank's host.
@@ -68,12 +79,16 @@ impl Topology {
     }
 
     pub fn transport(&self, one: Rank, other: Rank) -> Transport {
-        if self.host_of[one] == self.host_of[other] { self.local_transport } else { Transport::Tcp }
+        if self.host_of[one] == self.host_of[other] {
+            self.local_transport
+        } else {
+            self.remote_transport
+        }
     }
 
     /// The slowest transport between any two ranks.
     pub fn slowest_transport(&self) -> Transport {
-        if self.hosts.len() == 1 { self.local_transport } else { Transport::Tcp }
+        if self.hosts.len() == 1 { self.local_transport } else { self.remote_transport }
     }
 }
 

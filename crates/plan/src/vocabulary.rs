@@ -217,5 +217,9 @@ keywords! {
         Shm = "shm",
         /// TCP.
         Tcp = "tcp",
+ /// RDMA verbs, over InfiniBand or RoCE.
+ Verbs = "verbs",
+ /// An NCCL network plugin.
+ Plugin = "plugin",
     }
 }

@@ -1,0 +1,71 @@
+#!/usr/bin/env python3
+"""Times a 16 MiB all_reduce between hosts on 1 Gbit/s links, with allring and with Gloo.
+
+Both go through torch.distributed, in turns within the same processes. Needs root, ip and tc, and
+Python 3.12 with torch and the allring package.
+"""
+
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+from datetime import timedelta
+
+import allring.torch  # noqa: F401
+import torch
+import torch.distributed as dist
+from shaped_hosts import PREFIX, network
+
+BYTES, RATE, ROUNDS, CALLS = 16 << 20, 1e9 / 8, 5, 3
+# Hosts, and ranks on each.
+SHAPES = [(4, 1), (3, 3)]
+
+
+def seconds_per_call(data: torch.Tensor, group: dist.ProcessGroup) -> float:
+    dist.all_reduce(data, group=group)
+    dist.barrier()
+    start = time.perf_counter()
+    for _ in range(CALLS):
+        dist.all_reduce(data, group=group)
+    dist.barrier()
+    return (time.perf_counter() - start) / CALLS
+
+
+def be_rank(rank: int, hosts: int, each: int) -> None:
+    with open(f"/run/netns/{PREFIX}{rank // each}") as namespace:
+        os.setns(namespace, os.CLONE_NEWNET)
+    os.environ.update(GLOO_SOCKET_IFNAME="eth0", NCCL_SOCKET_IFNAME="eth0")
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    torch.set_num_threads(1)
+    store = f"tcp://10.9.0.1:{29500 + each}"
+    dist.init_process_group("allring", store, timedelta(seconds=120), hosts * each, rank)
+    groups = {backend: dist.new_group(backend=backend) for backend in ("allring", "gloo")}
+    bound = 2 * (hosts - 1) / hosts * BYTES / RATE
+    for dtype in (torch.float32, torch.bfloat16):
+        data = torch.zeros(BYTES // dtype.itemsize, dtype=dtype)
+        rounds = [[seconds_per_call(data, one) for one in groups.values()] for _ in range(ROUNDS)]
+        for backend, times in zip(groups, zip(*rounds, strict=True), strict=True):
+            median = statistics.median(times)
+            if rank == 0:
+                share = f"{bound / median:.1%} of the ring bound"
+                print(f"{hosts} x {each} {dtype} {backend}: {median * 1e3:.0f} ms, {share}")
+    dist.destroy_process_group()
+
+
+def main() -> None:
+    fork = multiprocessing.get_context("fork")
+    with network(max(hosts for hosts, _ in SHAPES)):
+        for hosts, each in SHAPES:
+            arguments = [(rank, hosts, each) for rank in range(hosts * each)]
+            ranks = [fork.Process(target=be_rank, args=own, daemon=True) for own in arguments]
+            for process in ranks:
+                process.start()
+            for process in ranks:
+                process.join()
+                if process.exitcode != 0:
+                    sys.exit("a rank failed")
+
+
+if __name__ == "__main__":
+    main()
