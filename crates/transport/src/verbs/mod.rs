@@ -1,8 +1,84 @@
-//! Links over RDMA reliable connections, on InfiniBand and RoCE.
+//! Links over RDMA reliable connections, on InfiniBand and RoCE. libibverbs is loaded at run time.
 
-use crate::Network;
+mod abi;
+mod credits;
+mod device;
+mod handshake;
+mod library;
+mod link;
+mod port;
+mod queue_pair;
+mod region;
+mod settings;
 
-/// Opens the process's RDMA port, or says why none is usable.
+use std::os::fd::OwnedFd;
+use std::sync::{Mutex, PoisonError};
+use std::{fmt, io};
+
+use rustix::process::{Resource, getrlimit};
+
+use self::device::Device;
+use self::library::Library;
+use self::link::VerbsLink;
+use self::port::Port;
+use self::queue_pair::QueuePair;
+use self::region::Region;
+use self::settings::Settings;
+use crate::{Link, Network};
+
+/// Links lock their memory as they open, in the middle of a job. With a lower limit than this, TCP is
+/// the safer choice.
+const LEAST_LOCKED_MEMORY: u64 = 256 << 20;
+
+/// Opens the process's RDMA port, or says why none is usable. Later calls give the same answer.
 pub fn open() -> Result<&'static dyn Network, String> {
-    Err("the verbs transport is not built".into())
+    type Answer = Result<&'static dyn Network, String>;
+    static OPENED: Mutex<Option<(u32, Answer)>> = Mutex::new(None);
+    let mut opened = OPENED.lock().unwrap_or_else(PoisonError::into_inner);
+    // A forked child must not use its parent's device.
+    opened.take_if(|(process, _)| *process != std::process::id());
+    let first_answer = || Ok(Box::leak(Box::new(Verbs::open()?)) as &dyn Network);
+    opened.get_or_insert_with(|| (std::process::id(), first_answer())).1.clone()
+}
+
+struct Verbs {
+    device: &'static Device,
+    port: Port,
+}
+
+impl Verbs {
+    fn open() -> Result<Self, String> {
+        let settings = Settings::from_variables()?;
+        let library = Library::load()?;
+        let (device, port) = port::choose(library, &settings)?;
+        let device = Box::leak(Box::new(device));
+        check_locked_memory(device)?;
+        QueuePair::new(device, &port, 1).map_err(|error| format!("{port}: {error}"))?;
+        Ok(Self { device, port })
+    }
+}
+
+fn check_locked_memory(device: &'static Device) -> Result<(), String> {
+    match getrlimit(Resource::Memlock).current {
+        // A process with CAP_IPC_LOCK may pass its limit.
+        Some(limit) if limit < LEAST_LOCKED_MEMORY => {
+            Region::new(device, limit as usize + 1).map(drop).map_err(|_| {
+                let (have, need) = (limit >> 10, LEAST_LOCKED_MEMORY >> 10);
+                format!("the memlock limit (ulimit -l) is {have} KiB, and RDMA needs {need} KiB")
+            })
+        }
+        _ => Ok(()),
+    }
+}
+
+impl Network for Verbs {
+    fn link(&self, socket: OwnedFd, _first: bool, limit: usize) -> io::Result<Box<dyn Link>> {
+        Ok(Box::new(VerbsLink::new(self.device, &self.port, socket, limit)?))
+    }
+}
+
+impl fmt::Display for Verbs {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.port.fmt(formatter)
+    }
 }

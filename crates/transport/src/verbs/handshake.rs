@@ -1,0 +1,130 @@
+//! A link's set-up over its socket. Each end sends its [`Offer`], connects to the other's, and then sends
+//! an empty message to say that it can be written to.
+
+use std::io;
+
+use allring_plan::Signature;
+
+use super::port::Fabric;
+use super::queue_pair::{Endpoint, QueuePair, RemoteAddress};
+use crate::{Link, TcpLink};
+
+const WORDS: usize = 10;
+/// The longest message of the set-up.
+pub(super) const LIMIT: usize = WORDS * 8;
+
+#[derive(Clone, Copy)]
+pub(super) struct Offer {
+    pub endpoint: Endpoint,
+    /// Where this end's receive slots start.
+    pub inbox: RemoteAddress,
+    pub slot_size: usize,
+}
+
+fn invalid(text: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, text.into())
+}
+
+impl Offer {
+    fn encode(&self) -> Vec<u8> {
+        let Endpoint { fabric, gid, lid, mtu, number, first_packet } = self.endpoint;
+        let words: [u64; WORDS] = [
+            fabric as u64,
+            (gid.to_bits() >> 64) as u64,
+            gid.to_bits() as u64,
+            lid.into(),
+            mtu.into(),
+            number.into(),
+            first_packet.into(),
+            self.inbox.address,
+            self.inbox.key.into(),
+            self.slot_size as u64,
+        ];
+        words.map(u64::to_le_bytes).concat()
+    }
+
+    fn decode(bytes: &[u8]) -> Option<Self> {
+        let words: [[u8; 8]; WORDS] = bytes.as_chunks().0.try_into().ok()?;
+        let [fabric, subnet, host, lid, mtu, number, first_packet, address, key, slot_size] =
+            words.map(u64::from_le_bytes);
+        let fabrics = [Fabric::RoceV1, Fabric::RoceV2, Fabric::InfiniBand];
+        let endpoint = Endpoint {
+            fabric: fabrics.into_iter().find(|&known| known as u64 == fabric)?,
+            gid: (u128::from(subnet) << 64 | u128::from(host)).into(),
+            lid: lid.try_into().ok()?,
+            mtu: mtu.try_into().ok()?,
+            number: number.try_into().ok()?,
+            first_packet: first_packet.try_into().ok()?,
+        };
+        let inbox = RemoteAddress { address, key: key.try_into().ok()? };
+        Some(Self { endpoint, inbox, slot_size: slot_size.try_into().ok()? })
+    }
+
+    fn check_against(&self, other: &Self) -> io::Result<()> {
+        let (ours, theirs) = (self.endpoint.fabric, other.endpoint.fabric);
+        if ours != theirs {
+            let advice = "set NCCL_IB_HCA, NCCL_IB_GID_INDEX or NCCL_IB_DISABLE";
+            let text = format!("our RDMA port is {ours} and the peer's is {theirs}: {advice}");
+            return Err(io::Error::other(text));
+        }
+        match self.slot_size == other.slot_size {
+            true => Ok(()),
+            false => Err(invalid("the two ends disagree on the longest message")),
+        }
+    }
+}
+
+pub(super) enum Handshake {
+    Starting(Offer),
+    Offered(Offer),
+    /// With the other end's inbox, from here on.
+    Connected(RemoteAddress),
+    Confirmed(RemoteAddress),
+}
+
+impl Handshake {
+    /// Returns the other end's inbox once that may be written to.
+    pub(super) fn advance(
+        &mut self,
+        socket: &mut TcpLink,
+        queue_pair: &QueuePair,
+    ) -> io::Result<Option<RemoteAddress>> {
+        loop {
+            let flushed = socket.flush()?;
+            *self = match *self {
+                Self::Starting(ours) => {
+                    send(socket, &ours.encode()).map(|()| Self::Offered(ours))?
+                }
+                Self::Offered(ours) => {
+                    let Some(bytes) = receive(socket)? else { return Ok(None) };
+                    let theirs = Offer::decode(&bytes)
+                        .ok_or_else(|| invalid("the peer's RDMA address is malformed"))?;
+                    ours.check_against(&theirs)?;
+                    queue_pair.connect(&theirs.endpoint)?;
+                    send(socket, &[]).map(|()| Self::Connected(theirs.inbox))?
+                }
+                Self::Connected(inbox) => match receive(socket)? {
+                    None => return Ok(None),
+                    Some(bytes) if bytes.is_empty() => Self::Confirmed(inbox),
+                    Some(_) => return Err(invalid("the peer did not confirm the RDMA connection")),
+                },
+                Self::Confirmed(inbox) => return Ok(flushed.then_some(inbox)),
+            };
+        }
+    }
+}
+
+/// The two messages of the set-up fit any link's window.
+fn send(socket: &mut TcpLink, bytes: &[u8]) -> io::Result<()> {
+    socket.reserve(bytes.len())?.ok_or(io::ErrorKind::WouldBlock)?;
+    // SAFETY: the bytes are a slice of ours.
+    unsafe { socket.send(&Signature::default(), bytes.as_ptr(), bytes.len()) }
+}
+
+fn receive(socket: &mut TcpLink) -> io::Result<Option<Vec<u8>>> {
+    let Some(message) = socket.peek()? else { return Ok(None) };
+    // SAFETY: the message has not been released.
+    let bytes = unsafe { std::slice::from_raw_parts(message.payload, message.len) }.to_vec();
+    socket.release();
+    Ok(Some(bytes))
+}

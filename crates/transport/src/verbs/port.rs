@@ -1,0 +1,165 @@
+//! Chooses the port, and the address on it, that all links of a process use.
+
+use std::cmp::Reverse;
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr};
+
+use super::abi::*;
+use super::device::Device;
+use super::library::Library;
+use super::settings::Settings;
+
+/// From the least to the most preferred.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Fabric {
+    RoceV1,
+    RoceV2,
+    InfiniBand,
+}
+
+impl fmt::Display for Fabric {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(["RoCE v1", "RoCE v2", "InfiniBand"][*self as usize])
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Address {
+    pub fabric: Fabric,
+    pub gid: Ipv6Addr,
+    pub gid_index: u8,
+}
+
+impl Address {
+    fn is_routable(&self) -> bool {
+        match self.gid.to_canonical() {
+            IpAddr::V4(address) => !address.is_link_local(),
+            IpAddr::V6(address) => !address.is_unicast_link_local(),
+        }
+    }
+
+    /// Among equals the lowest index wins.
+    fn merit(&self) -> impl Ord + use<> {
+        let ipv4 = self.gid.to_ipv4_mapped().is_some();
+        (self.fabric, self.is_routable(), ipv4, Reverse(self.gid_index))
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Port {
+    device: String,
+    pub number: u8,
+    pub attributes: ibv_port_attr,
+    pub address: Address,
+}
+
+impl Port {
+    fn examine(device: &Device, number: u8, gid_index: Option<u8>) -> Result<Self, String> {
+        let attributes = device.port(number).map_err(|error| error.to_string())?;
+        if attributes.state != IBV_PORT_ACTIVE {
+            return Err("the port is not active".into());
+        }
+        let ethernet = attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
+        let address_at = |gid_index| {
+            let gid = device.gid(number, gid_index)?;
+            let fabric = match ethernet {
+                true if device.is_roce_v2(number, gid_index) => Fabric::RoceV2,
+                true => Fabric::RoceV1,
+                false => Fabric::InfiniBand,
+            };
+            Some(Address { fabric, gid, gid_index })
+        };
+        // A cluster's settings often give an index that is meant for its RoCE ports only.
+        let address = match gid_index {
+            _ if !ethernet => gid_index.and_then(address_at).or_else(|| address_at(0)),
+            Some(index) => Some(address_at(index).ok_or_else(|| {
+                format!("it has no GID {index}, which ALLRING_IB_GID_INDEX or NCCL_IB_GID_INDEX asks for")
+            })?),
+            None => {
+                let table = (0..=u8::MAX).take(attributes.gid_tbl_len as usize);
+                table.filter_map(address_at).max_by_key(Address::merit)
+            }
+        };
+        let address = address.ok_or("the port has no address")?;
+        Ok(Self { device: device.name.clone(), number, attributes, address })
+    }
+
+    fn megabits_per_second(&self) -> u32 {
+        const LANES: [u32; 5] = [1, 4, 8, 12, 2];
+        const LANE_RATES: [u32; 8] = [2500, 5000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000];
+        let decode =
+            |table: &[u32], bit: u8| *table.get(bit.trailing_zeros() as usize).unwrap_or(&1);
+        decode(&LANES, self.attributes.active_width)
+            * decode(&LANE_RATES, self.attributes.active_speed)
+    }
+
+    /// Hosts that are built alike make the same choice, and so end up on the same fabric.
+    fn merit(&self) -> impl Ord + use<> {
+        let place = Reverse((self.device.clone(), self.number));
+        (self.address.fabric, self.address.is_routable(), self.megabits_per_second(), place)
+    }
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { device, number, address: Address { fabric, gid, gid_index }, .. } = self;
+        write!(formatter, "{device}:{number} ({fabric}, GID {gid_index}, {})", gid.to_canonical())
+    }
+}
+
+/// The best port that the settings admit, or what is wrong with each.
+pub(super) fn choose(
+    library: &'static Library,
+    settings: &Settings,
+) -> Result<(Device, Port), String> {
+    let filter = settings.ports.as_ref();
+    let wanted = |name: &str| filter.is_none_or(|filter| filter.admits_device(name));
+    let devices = Device::open_all(library, wanted)
+        .map_err(|error| format!("there is no RDMA device: {error}"))?;
+    let mut reasons = Vec::new();
+    let with_port = |device: Result<Device, String>| {
+        let device = device.map_err(|reason| reasons.push(reason)).ok()?;
+        best_port(&device, settings, &mut reasons).map(|port| (device, port))
+    };
+    let best = devices.into_iter().filter_map(with_port).max_by_key(|(_, port)| port.merit());
+    best.ok_or_else(|| match filter {
+        _ if !reasons.is_empty() => format!("no RDMA port is usable: {}", reasons.join("; ")),
+        Some(_) => "no RDMA port matches ALLRING_IB_HCA or NCCL_IB_HCA".into(),
+        None => "there is no RDMA device".into(),
+    })
+}
+
+fn best_port(device: &Device, settings: &Settings, reasons: &mut Vec<String>) -> Option<Port> {
+    let name = &device.name;
+    let count =
+        device.port_count().map_err(|error| reasons.push(format!("{name}: {error}"))).ok()?;
+    let examine = |number| {
+        let port = Port::examine(device, number, settings.gid_index);
+        port.map_err(|reason| reasons.push(format!("{name}:{number}: {reason}"))).ok()
+    };
+    (1..=count)
+        .filter(|&number| settings.ports.as_ref().is_none_or(|ports| ports.admits(name, number)))
+        .filter_map(examine)
+        .max_by_key(Port::merit)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn roce_v2_with_a_routable_address_is_preferred() {
+        let worst_first = [
+            (Fabric::RoceV1, "::ffff:192.0.2.1", 0),
+            (Fabric::RoceV2, "fe80::1", 1),
+            (Fabric::RoceV2, "::ffff:169.254.0.1", 2),
+            (Fabric::RoceV2, "2001:db8::1", 3),
+            (Fabric::RoceV2, "::ffff:192.0.2.2", 5),
+            (Fabric::RoceV2, "::ffff:192.0.2.1", 4),
+        ];
+        let merits = worst_first.map(|(fabric, gid, gid_index)| {
+            Address { fabric, gid: gid.parse().unwrap(), gid_index }.merit()
+        });
+        assert!(merits.is_sorted_by(|worse, better| worse < better));
+    }
+}
