@@ -1,0 +1,182 @@
+//! Jobs of real processes over an NCCL network plugin of our own.
+
+mod support;
+#[path = "../../transport/tests/test_plugin/mod.rs"]
+mod test_plugin;
+
+use allring::{Call, Communicator, ErrorKind, Op, Transport, scope};
+use allring_trial::{Case, Collective, Device, Rng};
+use rustix::process::Signal;
+use support::*;
+use test_plugin::build;
+
+const PLAIN: &str = "VERSION=12";
+const BLOCKING: &str = "VERSION=6 BLOCKING";
+const RELUCTANT: &str = "VERSION=12 RELUCTANT SILENT";
+
+fn job(size: usize, settings: &str) -> Job {
+    Job::over(size, "plugin").set("NCCL_NET_PLUGIN", build(settings))
+}
+
+/// Ranks 0 and 1 share a host, and rank 2 has another.
+fn two_hosts(plugin: &str) -> Job {
+    let job = Job::new(3).set("NCCL_HOSTID", "one").set_on(2, "NCCL_HOSTID", "two");
+    job.set("NCCL_NET_PLUGIN", plugin)
+}
+
+fn assert_all_by_plugin(comm: &Communicator) {
+    let mut peers = (0..comm.size()).filter(|&peer| peer != comm.rank());
+    assert!(peers.all(|peer| comm.transport(peer) == Some(Transport::Plugin)));
+}
+
+#[test]
+fn every_collective_matches_the_oracle() {
+    with_each_rank(|comm| {
+        let mut rng = Rng::new(comm.size() as u64);
+        for collective in Case::COLLECTIVES {
+            for count in [0, length(&mut rng, 5000), 100_000] {
+                let case = Case::random(collective, comm.size(), count, &mut rng);
+                check(&comm, &Device::Host, case, comm.rank());
+            }
+        }
+        check(&comm, &Device::Host, Case::new(Collective::AllReduce, comm.size(), 1 << 20, 1), 0);
+        comm.barrier().unwrap();
+        assert_all_by_plugin(&comm);
+    });
+    for (size, settings) in [(2, PLAIN), (5, BLOCKING), (3, RELUCTANT)] {
+        for output in job(size, settings).run() {
+            assert!(!output.contains("WARN NET"), "{output}");
+        }
+    }
+}
+
+#[test]
+fn sends_and_receives_go_round_a_ring() {
+    with_each_rank(|comm| {
+        let (rank, size) = (comm.rank(), comm.size());
+        let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+        for (tag, len) in (0..).zip([0, 1, 5000, 400_000]) {
+            let message = |from| (0..len).map(|index| Rng::at(from as u64, index)).collect();
+            let (sent, expected): (Vec<u64>, Vec<u64>) = (message(rank), message(previous));
+            let mut received = vec![0u64; sent.len()];
+            scope(|scope| {
+                scope.start(&comm, Call::send(&sent, next, tag))?;
+                comm.run(Call::receive(&mut received, previous, tag)).map(drop)
+            })
+            .unwrap();
+            assert!(received == expected, "message {tag}");
+        }
+        assert_all_by_plugin(&comm);
+    });
+    for settings in [PLAIN, BLOCKING] {
+        job(3, settings).run();
+    }
+}
+
+#[test]
+fn what_a_rank_sent_before_it_ended_is_delivered() {
+    with_each_rank(|comm| {
+        comm.barrier().unwrap();
+        let mut data = [comm.rank() as u32; 100];
+        if comm.rank() == 1 {
+            await_note("ended");
+        }
+        comm.broadcast(&mut data, 0).unwrap();
+        assert_eq!(data, [0; 100]);
+    });
+    for settings in [PLAIN, BLOCKING] {
+        let mut job = job(2, settings).start();
+        job.succeed([0]);
+        job.post("ended");
+        job.succeed([1]);
+    }
+}
+
+#[test]
+fn a_named_plugin_carries_data_between_hosts_and_its_lines_reach_the_log() {
+    with_each_rank(|comm| {
+        assert_sum(&comm, comm.rank(), 3);
+        if comm.rank() == 0 {
+            let transports = [1, 2].map(|peer| comm.transport(peer).unwrap());
+            assert_eq!(transports, [Transport::Shm, Transport::Plugin]);
+        }
+    });
+    build(PLAIN);
+    let run = |level| {
+        let job = two_hosts(&test_plugin::name(PLAIN)).set("LD_LIBRARY_PATH", test_plugin::FOLDER);
+        job.set("NCCL_DEBUG", level).run().remove(2)
+    };
+    let info = run("INFO");
+    let lines = [
+        "INFO NET plugin: Loopback v12 is ready after 0.5 s\n",
+        "INFO NET using the plugin's device 1 of 2: lo, 1234 Mb/s\n",
+        "plugin Loopback (v12, device lo)",
+        "via plugin\n",
+    ];
+    assert_says(&info, &lines);
+    assert!(!info.contains("plugin: sending"));
+    assert_says(run("TRACE"), &["TRACE NET plugin: sending "]);
+    assert!(!run("WARN").contains("plugin: "));
+}
+
+#[test]
+fn a_forced_plugin_that_cannot_be_used_fails_init() {
+    in_each_rank(|_, _| {
+        let error = failure(Communicator::from_env());
+        assert_eq!(error.kind(), ErrorKind::Configuration);
+        assert_says(error, &["ALLRING_TRANSPORT", &setting::<String>("REASON")]);
+    });
+    let missing = Job::over(2, "plugin").set("NCCL_NET_PLUGIN", "absent");
+    missing.set("REASON", "then libnccl-net-absent.so (cannot open").run();
+    let failing =
+        job(2, "VERSION=12 FAIL=\"init\"").set("REASON", "init returned ncclInternalError");
+    assert_says(&failing.run()[0], &["WARN NET plugin: init fails on purpose\n"]);
+}
+
+#[test]
+fn a_plugin_that_is_missing_and_not_forced_gives_way_with_a_warning() {
+    with_each_rank(|comm| {
+        assert_sum(&comm, comm.rank(), 3);
+        assert!((0..3).all(|peer| comm.transport(peer) != Some(Transport::Plugin)));
+    });
+    assert_says(
+        &two_hosts("absent").run()[2],
+        &["WARN", "NCCL_NET_PLUGIN", "libnccl-net-absent.so"],
+    );
+}
+
+#[test]
+fn a_plugin_that_fails_on_one_rank_fails_the_call_on_all() {
+    with_each_rank(|comm| {
+        let error = failure(comm.all_reduce(&mut [1.0f32; 100], Op::Sum));
+        assert_says(error, &["the plugin's isend returned ncclInternalError"]);
+        meet("failed");
+    });
+    job(2, PLAIN).set_on(1, "NCCL_NET_PLUGIN", build("VERSION=12 FAIL=\"isend\"")).run();
+}
+
+#[test]
+fn an_accept_that_never_returns_ends_at_the_deadline() {
+    with_each_started_rank(|comm| {
+        assert_eq!(failure(comm.barrier()).kind(), ErrorKind::Timeout);
+        meet("failed");
+    });
+    job(2, "VERSION=6 STUCK").set("ALLRING_TIMEOUT", "1s").run();
+}
+
+#[test]
+fn a_killed_rank_is_named_by_every_survivor() {
+    with_each_rank(|comm| {
+        let mut data = vec![0.0f32; 500_000];
+        comm.all_reduce(&mut data, Op::Sum).unwrap();
+        post(&format!("running-{}", comm.rank()));
+        let mut calls = std::iter::repeat_with(|| comm.all_reduce(&mut data, Op::Sum));
+        assert_blames(&calls.find_map(Result::err).unwrap(), ErrorKind::PeerLost, &[1]);
+    });
+    for settings in [PLAIN, BLOCKING, RELUCTANT] {
+        let mut job = job(3, settings).start();
+        (0..3).for_each(|rank| job.await_note(&format!("running-{rank}")));
+        job.signal(1, Signal::KILL);
+        job.succeed([0, 2]);
+    }
+}
