@@ -1,0 +1,240 @@
+//! Jobs over RDMA. Run with `-- --ignored` on a machine with a device, or through `tests/rdma.sh`.
+
+mod support;
+
+use std::path::PathBuf;
+
+use allring::{Algorithm, Call, Communicator, ErrorKind, Op, Transport, scope};
+use allring_trial::{Case, Device, Keyword, Rng};
+use rustix::process::{Resource, Rlimit, Signal, setrlimit};
+use support::*;
+
+fn over_verbs(size: usize) -> Job {
+    Job::over(size, "verbs")
+}
+
+/// Two hosts, with nothing forced.
+fn on_two_hosts(size: usize) -> Job {
+    let job = Job::new(size).set("NCCL_DEBUG", "INFO");
+    (0..size).fold(job, |job, rank| job.set_on(rank, "NCCL_HOSTID", rank % 2))
+}
+
+#[track_caller]
+fn assert_all_links_are(comm: &Communicator, transport: Transport) {
+    for peer in (0..comm.size()).filter(|&peer| peer != comm.rank()) {
+        assert_eq!(comm.transport(peer), Some(transport));
+    }
+}
+
+fn check_every_collective(comm: &Communicator, seed: u64) {
+    let mut rng = Rng::new(seed);
+    for collective in Case::COLLECTIVES {
+        for count in [length(&mut rng, 300), 50_000 + rng.below(50_000)] {
+            let case = Case::random(collective, comm.size(), count, &mut rng);
+            check(comm, &Device::Host, case, comm.rank());
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn every_collective_matches_the_oracle() {
+    with_each_rank(|comm| {
+        assert_all_links_are(&comm, Transport::Verbs);
+        check_every_collective(&comm, setting("SEED"));
+        comm.finalize().unwrap();
+    });
+    for size in [2, 5] {
+        over_verbs(size).set("SEED", size).run();
+    }
+    // A forced ring does not keep the oracle's order.
+    let ordered = Algorithm::ALL.iter().filter(|&&algorithm| algorithm != Algorithm::Ring);
+    for (seed, algorithm) in ordered.enumerate() {
+        over_verbs(3).set("SEED", seed).set("ALLRING_ALGO", algorithm).run();
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn sends_match_receives_in_any_order() {
+    const LENGTHS: [usize; 7] = [0, 1, 20, 60, 4000, 70_000, 400_000];
+    with_each_rank(|comm| {
+        assert_all_links_are(&comm, Transport::Verbs);
+        let message = |from: usize, tag: u32| -> Vec<u32> {
+            let seed = (from as u64) << 32 | u64::from(tag);
+            let len = LENGTHS[tag as usize % LENGTHS.len()];
+            (0..len as u64).map(|index| Rng::at(seed, index) as u32).collect()
+        };
+        let sent: Vec<_> = (0..21).map(|tag| message(comm.rank(), tag)).collect();
+        let peers = || (0..comm.size()).filter(|&peer| peer != comm.rank());
+        scope(|scope| {
+            for (tag, data) in (0..).zip(&sent) {
+                peers()
+                    .try_for_each(|to| scope.start(&comm, Call::send(data, to, tag)).map(drop))?;
+            }
+            for (tag, from) in (0..21).rev().flat_map(|tag| peers().map(move |from| (tag, from))) {
+                let mut data = vec![0u32; sent[tag as usize].len()];
+                comm.run(Call::receive(&mut data, from, tag))?;
+                assert!(data == message(from, tag), "message {tag} of rank {from}");
+            }
+            Ok(())
+        })
+        .unwrap();
+    });
+    over_verbs(3).run();
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn verbs_are_chosen_between_hosts() {
+    with_each_rank(|comm| {
+        assert_eq!(comm.transport(comm.rank() ^ 1), Some(Transport::Verbs));
+        assert_eq!(comm.transport(comm.rank() ^ 2), Some(Transport::Shm));
+        check_every_collective(&comm, 1);
+    });
+    for output in on_two_hosts(4).run() {
+        assert_says(output, &["via verbs", ", GID "]);
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn variables_steer_the_choice_and_the_log_says_why() {
+    with_each_rank(|comm| {
+        assert_all_links_are(&comm, Transport::from_name(&setting::<String>("EXPECTED")).unwrap());
+        assert_sum(&comm, comm.rank(), 1);
+    });
+    for (suffix, obstacle, remedy, reason) in [
+        ("IB_DISABLE", "1", "0", "NCCL_IB_DISABLE is set"),
+        ("IB_HCA", "=absent", "^=absent", "no RDMA port matches"),
+        ("IB_GID_INDEX", "first", "-1", "NCCL_IB_GID_INDEX=\"first\""),
+    ] {
+        let hindered = || on_two_hosts(2).set_on(1, &format!("NCCL_{suffix}"), obstacle);
+        let outputs = hindered().set("EXPECTED", "tcp").run();
+        assert_says(&outputs[0], &["not using verbs: rank 1"]);
+        assert_says(&outputs[1], &["not using verbs", reason]);
+        hindered().set(&format!("ALLRING_{suffix}"), remedy).set("EXPECTED", "verbs").run();
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_low_memlock_limit_is_named() {
+    in_each_rank(|_, _| {
+        let limit = Some(64 << 10);
+        setrlimit(Resource::Memlock, Rlimit { current: limit, maximum: limit }).unwrap();
+        // SAFETY: only gives up root's right to pass the limit. It fails for other users.
+        unsafe { libc::setuid(65534) };
+        let error = failure(Communicator::from_env());
+        assert_eq!(error.kind(), ErrorKind::Configuration);
+        assert_says(error, &["ALLRING_TRANSPORT", "memlock limit (ulimit -l) is 64 KiB"]);
+    });
+    over_verbs(2).run();
+}
+
+/// Runs `body` in a child, which then exits as a program does.
+fn fork(body: impl FnOnce()) -> libc::pid_t {
+    // SAFETY: the child's only thread takes no lock that the parent's other threads hold.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        let passed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).is_ok();
+        std::process::exit(i32::from(!passed));
+    }
+    assert!(child > 0);
+    child
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn links_work_while_a_forked_child_lives_and_after_it_exits() {
+    with_each_rank(|comm| {
+        assert_all_links_are(&comm, Transport::Verbs);
+        check_every_collective(&comm, 1);
+        let (resume, mut comm) = (format!("resume-{}", comm.rank()), Some(comm));
+        let child = fork(|| {
+            await_note(&resume);
+            assert_eq!(failure(comm.take().unwrap().barrier()).kind(), ErrorKind::Unsupported);
+        });
+        let comm = comm.unwrap();
+        check_every_collective(&comm, 2);
+        post(&resume);
+        let mut status = 0;
+        // SAFETY: only writes `status`.
+        assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
+        check_every_collective(&comm, 3);
+        comm.finalize().unwrap();
+    });
+    over_verbs(2).run();
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_killed_rank_is_named_and_the_survivors_carry_on() {
+    with_each_rank(|comm| {
+        assert_all_links_are(&comm, Transport::Verbs);
+        let mut data = vec![0f32; setting("COUNT")];
+        comm.all_reduce(&mut data, Op::Sum).unwrap();
+        if comm.rank() == 1 && setting("FORKS") {
+            // The child keeps the dead rank's queue pairs alive, until the job's folder is removed.
+            let folder = setting::<PathBuf>("FOLDER");
+            fork(|| eventually("the test to end", || (!folder.exists()).then_some(())));
+        }
+        post(&format!("running-{}", comm.rank()));
+        let mut calls = std::iter::repeat_with(|| comm.all_reduce(&mut data, Op::Sum));
+        assert_blames(&calls.find_map(Result::err).unwrap(), ErrorKind::PeerLost, &[1]);
+        let shrunk = comm.shrink().unwrap();
+        assert_eq!(shrunk.survivors, [0, 2]);
+        assert_all_links_are(&shrunk.communicator, Transport::Verbs);
+        assert_sum(&shrunk.communicator, comm.rank(), 2);
+    });
+    for (count, forks) in [(1, false), (1_000_000, false), (100_000, true)] {
+        let job = over_verbs(3).set("ALLRING_PEER_TIMEOUT", "1h");
+        let folder = job.path("");
+        let mut job =
+            job.set("COUNT", count).set("FORKS", forks).set("FOLDER", folder.display()).start();
+        (0..3).for_each(|rank| job.await_note(&format!("running-{rank}")));
+        job.signal(1, Signal::KILL);
+        job.succeed([0, 2]);
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn what_a_rank_sent_is_delivered_after_it_exits() {
+    with_each_rank(|comm| {
+        assert_all_links_are(&comm, Transport::Verbs);
+        let mut data = vec![comm.rank() as u64 + 7; 10_000];
+        comm.barrier().unwrap();
+        if comm.rank() == 0 {
+            comm.broadcast(&mut data, 0).unwrap();
+            std::process::exit(0);
+        }
+        await_note("gone");
+        comm.broadcast(&mut data, 0).unwrap();
+        assert!(data.iter().all(|&value| value == 7));
+        assert_blames(&failure(comm.barrier()), ErrorKind::PeerLost, &[0]);
+    });
+    let mut job = over_verbs(2).start();
+    job.succeed([0]);
+    job.post("gone");
+    job.succeed([1]);
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn closed_links_give_their_locked_memory_back() {
+    let pinned = || {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        status.lines().find(|line| line.starts_with("VmPin")).unwrap().to_owned()
+    };
+    in_each_rank(|_, _| {
+        let (before, both) = (pinned(), [(); 2].map(|()| options().transport(Transport::Verbs)));
+        let during = on_threads(&both, |comm| {
+            assert_sum(&comm, comm.rank(), 1);
+            pinned()
+        });
+        assert_ne!(during[0], before);
+        assert_eq!(pinned(), before);
+    });
+    Job::new(1).run();
+}
