@@ -84,7 +84,8 @@ fn a_failing_call_is_named() {
             wait(&mut *one, Direction::Send, |link| Ok(link.flush()?.then_some(())))
         });
         let expected = format!("the plugin's {call} returned ncclInternalError");
-        assert_eq!(error.unwrap_err().to_string(), expected);
+        let error = error.unwrap_err().to_string();
+        assert!(error.contains(&expected), "{call}: {error}");
     };
     std::thread::scope(|scope| {
         for call in ["listen", "connect", "accept", "regMr", "irecv", "isend", "test"] {

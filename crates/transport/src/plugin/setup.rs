@@ -18,6 +18,11 @@ use crate::{Direction, Link, Message, TcpLink};
 /// The longest message on the socket: a handle, and the start of the plugin's name.
 pub(super) const LONGEST_NOTE: usize = Handle::LEN + 64;
 
+/// The kinds of note, in the signature's `kind`. A failure replaces the notes that would follow.
+const HANDLE: u32 = 0;
+const READY: u32 = 1;
+const FAILURE: u32 = 2;
+
 enum Report {
     Listening(Handle),
     Connected(Box<(Sender, Receiver)>),
@@ -29,10 +34,10 @@ pub(super) struct Setup {
     name: &'static [u8],
     reports: mpsc::Receiver<Report>,
     peer_handle: mpsc::Sender<Handle>,
-    /// The peer's first note is its handle, and its second, which is empty, says that it is ready.
     notes_read: usize,
     pub halves: Option<Box<(Sender, Receiver)>>,
-    failure: Option<String>,
+    /// A failure on one end can cause another on the other, so each end reports both.
+    failures: Vec<String>,
 }
 
 impl Setup {
@@ -44,7 +49,7 @@ impl Setup {
             let _ = opener.report.send(outcome);
         })?;
         let name = &calls.name.as_bytes()[..calls.name.len().min(LONGEST_NOTE - Handle::LEN)];
-        Ok(Self { name, reports, peer_handle, notes_read: 0, halves: None, failure: None })
+        Ok(Self { name, reports, peer_handle, notes_read: 0, halves: None, failures: Vec::new() })
     }
 
     /// Says whether both ends are ready.
@@ -52,13 +57,21 @@ impl Setup {
         while let Ok(report) = self.reports.try_recv() {
             match report {
                 Report::Listening(handle) => {
-                    tell(&mut peer.socket, &[&handle.0, self.name].concat())?
+                    tell(&mut peer.socket, HANDLE, &[&handle.0, self.name].concat())?
                 }
                 Report::Connected(halves) => {
                     self.halves = Some(halves);
-                    tell(&mut peer.socket, &[])?;
+                    tell(&mut peer.socket, READY, &[])?;
                 }
-                Report::Failed(error) => self.failure = Some(error.to_string()),
+                Report::Failed(error) => {
+                    let text = error.to_string();
+                    tell(
+                        &mut peer.socket,
+                        FAILURE,
+                        &text.as_bytes()[..text.len().min(LONGEST_NOTE)],
+                    )?;
+                    self.failures.insert(0, text);
+                }
             }
         }
         let flushed = peer.socket.flush()?;
@@ -68,36 +81,43 @@ impl Setup {
             peer.socket.release();
             self.notes_read += 1;
         }
-        if flushed && self.notes_read == 2 && self.halves.is_some() {
+        if flushed && self.notes_read == 2 && self.halves.is_some() && self.failures.is_empty() {
             return Ok(true);
         }
-        peer.keep_waiting(0, self.failure.as_deref().map(io::Error::other)).map(|()| false)
+        let failure =
+            (!self.failures.is_empty()).then(|| io::Error::other(self.failures.join("; ")));
+        peer.keep_waiting(0, failure).map(|()| false)
     }
 
-    fn read(&self, note: Message) -> io::Result<()> {
+    fn read(&mut self, note: Message) -> io::Result<()> {
+        let kind = note.signature.kind;
         // SAFETY: the message has not been released.
         let note = unsafe { std::slice::from_raw_parts(note.payload, note.len) };
-        let complaint = match (self.notes_read, note.split_first_chunk()) {
-            (0, Some((handle, name))) if name == self.name => {
+        let complaint = match (self.notes_read, kind, note.split_first_chunk()) {
+            (0, HANDLE, Some((handle, name))) if name == self.name => {
                 // A thread that has ended has reported why.
                 let _ = self.peer_handle.send(Handle(*handle));
                 return Ok(());
             }
-            (0, Some((_, name))) => {
+            (0, HANDLE, Some((_, name))) => {
                 let [theirs, ours] = [name, self.name].map(String::from_utf8_lossy);
                 format!("the other end uses the plugin {theirs:?}, and this end {ours:?}")
             }
-            (1, _) if note.is_empty() => return Ok(()),
+            (1, READY, _) => return Ok(()),
+            (_, FAILURE, _) => {
+                self.failures.push(format!("at the other end, {}", String::from_utf8_lossy(note)));
+                return Ok(());
+            }
             _ => "the other end is not setting up a plugin's connections".into(),
         };
         Err(io::Error::new(io::ErrorKind::InvalidData, complaint))
     }
 }
 
-fn tell(socket: &mut TcpLink, note: &[u8]) -> io::Result<()> {
+fn tell(socket: &mut TcpLink, kind: u32, note: &[u8]) -> io::Result<()> {
     // Two notes always fit in a window.
     socket.reserve(note.len())?.ok_or(io::ErrorKind::WouldBlock)?;
-    let signature = Signature { sequence: 0, count: 0, kind: 0, detail: 0 };
+    let signature = Signature { sequence: 0, count: 0, kind, detail: 0 };
     // SAFETY: the note is a slice of ours.
     unsafe { socket.send(&signature, note.as_ptr(), note.len()) }
 }
