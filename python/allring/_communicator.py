@@ -27,6 +27,9 @@ class Options(TypedDict, total=False):
     interfaces: str | None
     tcp_streams: int | None
     net_plugin: str | None
+    switch: str | None
+    switch_key: str | None
+    switch_mode: str | None
     host_id: str | None
     cuda_device: int | None
 

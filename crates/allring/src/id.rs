@@ -3,10 +3,11 @@
 use std::fmt;
 use std::net::Ipv4Addr;
 
-use allring_control::Ticket;
+use allring_control::{Rendezvous, Ticket};
 use allring_plan::Fault;
 
 use crate::error::Origin;
+use crate::launch::in_local_job;
 use crate::options::Settings;
 use crate::{Options, Result};
 
@@ -19,7 +20,8 @@ use crate::{Options, Result};
 pub struct UniqueId(pub(crate) Ticket);
 
 impl UniqueId {
-    /// Makes an id.
+    /// Makes an id. In a [launched](crate::Launch) job whose ranks are all on this host, it serves only
+    /// this host.
     #[track_caller]
     pub fn new() -> Result<Self> {
         Self::new_with(&Options::new())
@@ -29,21 +31,18 @@ impl UniqueId {
     #[track_caller]
     pub fn new_with(options: &Options) -> Result<Self> {
         let origin = Origin::caller("making a unique id");
-        options
-            .resolve()
-            .and_then(|settings| Self::make(&settings))
-            .map_err(|fault| origin.error(None, fault))
+        let made = options.resolve().and_then(|mut settings| {
+            settings.local |= in_local_job();
+            Self::make(&settings)
+        });
+        made.map_err(|fault| origin.error(None, fault))
     }
 
     pub(crate) fn make(settings: &Settings) -> Result<Self, Fault> {
         if let Some(venue) = &settings.address {
             return Ok(Self(Ticket::at(venue.clone(), settings.job_key.as_deref())));
         }
-        let ips = match settings.local {
-            true => vec![Ipv4Addr::LOCALHOST.into()],
-            false => settings.interfaces.clone().unwrap_or_default().candidates()?.ips,
-        };
-        let (ticket, rendezvous) = Ticket::issue(&ips)?;
+        let (ticket, rendezvous) = issue_ticket(settings)?;
         rendezvous.detach();
         Ok(Self(ticket))
     }
@@ -58,6 +57,13 @@ impl UniqueId {
     pub fn from_bytes(bytes: &[u8; 128]) -> Result<Self> {
         let origin = Origin::caller("reading a unique id");
         Ticket::from_bytes(bytes).map(Self).map_err(|fault| origin.error(None, fault))
+    }
+}
+
+pub(crate) fn issue_ticket(settings: &Settings) -> Result<(Ticket, Rendezvous), Fault> {
+    match settings.local {
+        true => Ticket::issue(&[Ipv4Addr::LOCALHOST.into()]),
+        false => Ticket::issue(&settings.interfaces.clone().unwrap_or_default().candidates()?.ips),
     }
 }
 

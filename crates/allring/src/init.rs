@@ -4,14 +4,17 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use allring_control::{Application, Endpoint, Ticket, wire};
+use allring_launch::{Exchange, Job, Offer, Patience};
 use allring_plan::{ErrorKind, Fault, MAX_RANKS, Rank};
 
 use crate::birth::Birth;
 use crate::core::Core;
 use crate::error::Origin;
+use crate::id::issue_ticket;
+use crate::launch::in_local_job;
 use crate::member::{Member, Profile};
 use crate::options::Settings;
-use crate::{CancelToken, Communicator, Launch, Options, Result, UniqueId};
+use crate::{CancelToken, Communicator, Options, Result, UniqueId};
 
 impl Communicator {
     /// Joins as `rank` of `size`, and returns once every rank has. There can be up to 4,096 ranks.
@@ -24,12 +27,16 @@ impl Communicator {
     #[track_caller]
     pub fn new_with(id: &UniqueId, rank: usize, size: usize, options: &Options) -> Result<Self> {
         let origin = Origin::caller("init");
-        let joined = options.resolve().and_then(|settings| begin(id.0, rank, size, settings));
+        let joined = options.resolve().and_then(|mut settings| {
+            settings.local |= id.0.address().ip().is_loopback() && in_local_job();
+            begin(Invitation::Held(id.0), rank, size, settings)
+        });
         joined.map_err(|fault| origin.error(rank, fault))
     }
 
-    /// Joins the job that this process was [launched](Launch) in. The ranks meet where `allring run` says,
-    /// or at `NCCL_COMM_ID` with the secret `ALLRING_JOB_KEY`.
+    /// Joins the job that this process was [launched](crate::Launch) in. The ranks meet at `NCCL_COMM_ID`
+    /// with the secret `ALLRING_JOB_KEY` if that is set, and otherwise find each other through the launcher.
+    /// Each call makes a new communicator, with the same call of every other rank.
     #[track_caller]
     pub fn from_env() -> Result<Self> {
         Self::from_env_with(&Options::new())
@@ -39,19 +46,17 @@ impl Communicator {
     #[track_caller]
     pub fn from_env_with(options: &Options) -> Result<Self> {
         let origin = Origin::caller("init");
-        let unset = |text| Fault::new(ErrorKind::Configuration, text);
-        let no_launcher =
-            || unset("RANK and WORLD_SIZE are not set: start the program with `allring run`");
-        let launch = Launch::read().and_then(|launch| launch.ok_or_else(no_launcher));
-        let Launch { rank, size, .. } = launch.map_err(|fault| origin.error(None, fault))?;
+        let job = Job::detect().and_then(|job| job.ok_or_else(no_launcher));
+        let job = job.map_err(|fault| origin.error(None, fault))?;
+        let Job { rank, size, .. } = job;
         let joined = options.resolve().and_then(|mut settings| {
             settings.address = settings.address.or(settings.launch_address.take());
-            if settings.address.is_none() {
-                return Err(unset(
-                    "NCCL_COMM_ID is not set: set it to a host:port at which rank 0 can listen",
-                ));
+            if settings.address.is_some() {
+                return begin(Invitation::Held(UniqueId::make(&settings)?.0), rank, size, settings);
             }
-            begin(UniqueId::make(&settings)?.0, rank, size, settings)
+            let exchange = Exchange::new(&job)?;
+            settings.local = exchange.is_local();
+            begin(Invitation::Launcher(exchange), rank, size, settings)
         });
         joined.map_err(|fault| origin.error(rank, fault))
     }
@@ -72,6 +77,39 @@ impl Communicator {
     }
 }
 
+/// How a rank comes by its ticket.
+enum Invitation {
+    Held(Ticket),
+    /// Rank 0 issues it, and the launcher carries it.
+    Launcher(Exchange),
+}
+
+impl Invitation {
+    /// The offer must last until the ranks have met.
+    fn accept(
+        self,
+        rank: Rank,
+        settings: &Settings,
+        patience: &Patience<'_>,
+    ) -> Result<(Ticket, Option<Offer>), Fault> {
+        match self {
+            Self::Held(ticket) => Ok((ticket, None)),
+            Self::Launcher(exchange) if rank == 0 => {
+                let (ticket, rendezvous) = issue_ticket(settings)?;
+                let offer = exchange.give(&ticket.to_bytes(), patience)?;
+                rendezvous.detach();
+                Ok((ticket, Some(offer)))
+            }
+            Self::Launcher(exchange) => Ok((Ticket::from_bytes(&exchange.take(patience)?)?, None)),
+        }
+    }
+}
+
+fn no_launcher() -> Fault {
+    let text = "RANK and WORLD_SIZE are not set: start the program with `allring run`, torchrun, mpirun or srun";
+    Fault::new(ErrorKind::Configuration, text)
+}
+
 fn check_rank(rank: Rank, size: usize) -> Result<(), Fault> {
     match size {
         1..=MAX_RANKS if rank < size => Ok(()),
@@ -83,26 +121,29 @@ fn check_rank(rank: Rank, size: usize) -> Result<(), Fault> {
 }
 
 fn begin(
-    ticket: Ticket,
+    invitation: Invitation,
     rank: Rank,
     size: usize,
     settings: Settings,
 ) -> Result<Communicator, Fault> {
     check_rank(rank, size)?;
     let birth = match settings.blocking {
-        true => Birth::over(join(ticket, rank, size, settings, &CancelToken::new())?),
-        false => Birth::begin(move |abandoned| join(ticket, rank, size, settings, abandoned))?,
+        true => Birth::over(join(invitation, rank, size, settings, &CancelToken::new())?),
+        false => Birth::begin(move |abandoned| join(invitation, rank, size, settings, abandoned))?,
     };
     Ok(Communicator::born(birth, rank, size))
 }
 
 fn join(
-    ticket: Ticket,
+    invitation: Invitation,
     rank: Rank,
     size: usize,
     settings: Settings,
     abandoned: &CancelToken,
 ) -> Result<Core, Fault> {
+    let cancelled = &|| settings.cancel.is_cancelled() || abandoned.is_cancelled();
+    let patience = Patience::new(rank, settings.timeout, cancelled);
+    let (ticket, offer) = invitation.accept(rank, &settings, &patience)?;
     let meeting = Application {
         ticket,
         rank,
@@ -111,10 +152,11 @@ fn join(
         streams: settings.tcp_streams,
         host_id: settings.host_id.as_deref(),
         profile: Profile::of(&settings).map(|profile| wire::encode(&profile)),
-        timeout: settings.timeout,
-        cancelled: &|| settings.cancel.is_cancelled() || abandoned.is_cancelled(),
+        timeout: patience.remaining(),
+        cancelled,
     }
     .meet()?;
+    drop(offer);
     let endpoint = Arc::new(Endpoint::start(meeting, settings.peer_timeout)?);
     Core::new(Member::new(endpoint.world(), endpoint, settings)?)
 }
@@ -135,7 +177,9 @@ fn join_locally(options: &[Options]) -> Result<Vec<Communicator>, Fault> {
         let spawn = |(rank, settings)| {
             let (settings, abandoned) = (Settings { local: true, ..settings }, &abandoned);
             let work = move || {
-                let core = join(ticket, rank, size, settings, abandoned).map_err(fail).ok()?;
+                let core = join(Invitation::Held(ticket), rank, size, settings, abandoned)
+                    .map_err(fail)
+                    .ok()?;
                 Some(Communicator::born(Birth::over(core), rank, size))
             };
             let spawned = std::thread::Builder::new().spawn_scoped(threads, work);

@@ -1,19 +1,9 @@
 //! What a launcher tells the processes that it starts.
 
-use allring_log::variable;
-use allring_plan::{ErrorKind, Fault};
+use allring_launch::Job;
 
 use crate::Result;
 use crate::error::Origin;
-
-/// Each launcher's variables for rank, size and local rank. Slurm is last, since the others inherit
-/// its variables.
-const LAUNCHERS: [[&str; 3]; 4] = [
-    ["RANK", "WORLD_SIZE", "LOCAL_RANK"],
-    ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"],
-    ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"],
-    ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"],
-];
 
 /// This process's place in a job started by `allring run`, `torchrun`, `mpirun` or `srun`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,20 +22,13 @@ impl Launch {
     #[track_caller]
     pub fn detect() -> Result<Option<Self>> {
         let origin = Origin::caller("reading the launcher's variables");
-        Self::read().map_err(|fault| origin.error(None, fault))
+        let job = Job::detect().map_err(|fault| origin.error(None, fault))?;
+        Ok(job.map(|Job { rank, size, local_rank, .. }| Self { rank, size, local_rank }))
     }
+}
 
-    pub(crate) fn read() -> Result<Option<Self>, Fault> {
-        let number = |name| variable(&[name], str::parse::<usize>);
-        for [rank_name, size_name, local_name] in LAUNCHERS {
-            let Some(size) = number(size_name)? else { continue };
-            let Some(rank) = number(rank_name)? else { continue };
-            if rank >= size {
-                let text = format!("{rank_name}={rank} is not below {size_name}={size}");
-                return Err(Fault::new(ErrorKind::Configuration, text));
-            }
-            return Ok(Some(Self { rank, size, local_rank: number(local_name)? }));
-        }
-        Ok(None)
-    }
+/// Whether a launcher started several ranks, all on this host. A lone task does not count: it is often a
+/// server, whose peers are started by other jobs.
+pub(crate) fn in_local_job() -> bool {
+    Job::detect().ok().flatten().is_some_and(|job| job.size > 1 && job.is_local())
 }

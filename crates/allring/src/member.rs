@@ -7,7 +7,8 @@ use std::sync::Arc;
 use allring_control::{Cause, Endpoint, Group, Lane, Wait, Waiting, wire};
 use allring_cuda::{Gpu, GpuInfo};
 use allring_log::log;
-use allring_plan::{ErrorKind, Fault, Rank, Site, Topology};
+use allring_plan::{ErrorKind, Fault, Keyword, Rank, Site, Topology};
+use allring_switch::Mode;
 use allring_transport::Network;
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +25,8 @@ pub(crate) struct Profile {
     reproducible: bool,
     gpu: Option<GpuInfo>,
     network: Transport,
+    /// Set if there is an aggregator.
+    switch_mode: Option<Mode>,
 }
 
 impl Profile {
@@ -36,17 +39,20 @@ impl Profile {
             algorithm,
             reproducible,
             gpu,
+            switch_mode: settings.switch.as_ref().map(|_| settings.switch_mode),
             network: Offer::new(settings)?.transport,
         })
     }
 
     /// The settings that all ranks must share, by variable.
-    fn agreed(&self) -> [(&'static str, String); 3] {
+    fn agreed(&self) -> [(&'static str, String); 5] {
         let shown = |value: Option<String>| value.unwrap_or_else(|| "unset".into());
         [
             ("ALLRING_TRANSPORT", shown(self.transport.map(|value| value.to_string()))),
             ("ALLRING_ALGO", shown(self.algorithm.map(|value| value.to_string()))),
             ("ALLRING_REPRODUCIBLE", u8::from(self.reproducible).to_string()),
+            ("ALLRING_SWITCH", shown(self.switch_mode.map(|_| "set".into()))),
+            ("ALLRING_SWITCH_MODE", shown(self.switch_mode.map(|mode| mode.name().into()))),
         ]
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use allring_control::{InterfaceFilter, MOST_ADDRESSES, Reservation, Venue, resolve};
 use allring_log::{parse_switch, text_variable, variable};
 use allring_plan::{ErrorKind, Fault, Keyword};
+use allring_switch::Mode;
 
 use crate::{Algorithm, CancelToken, Transport};
 
@@ -22,6 +23,9 @@ pub struct Options {
     job_key: Option<String>,
     interfaces: Option<String>,
     tcp_streams: Option<usize>,
+    switch: Option<String>,
+    switch_key: Option<String>,
+    switch_mode: Option<String>,
     net_plugin: Option<String>,
     host_id: Option<String>,
     cancel: Option<CancelToken>,
@@ -91,6 +95,23 @@ impl Options {
         Self { net_plugin: Some(name.into()), ..self }
     }
 
+    /// The `host:port` of an aggregator, which all-reduce uses where that is faster (`ALLRING_SWITCH`). All ranks
+    /// must have the same one, or none.
+    pub fn switch(self, address: impl Into<String>) -> Self {
+        Self { switch: Some(address.into()), ..self }
+    }
+
+    /// The aggregator's secret (`ALLRING_SWITCH_KEY`).
+    pub fn switch_key(self, key: impl Into<String>) -> Self {
+        Self { switch_key: Some(key.into()), ..self }
+    }
+
+    /// `"exact"`, or `"switchml"` for fixed point, which changes the bits of float sums (`ALLRING_SWITCH_MODE`).
+    /// All ranks must agree.
+    pub fn switch_mode(self, mode: impl Into<String>) -> Self {
+        Self { switch_mode: Some(mode.into()), ..self }
+    }
+
     /// This host's identity (`NCCL_HOSTID`). Ranks with different identities never share memory.
     pub fn host_id(self, id: impl Into<String>) -> Self {
         Self { host_id: Some(id.into()), ..self }
@@ -153,9 +174,21 @@ impl Options {
         let launch_address = variable(&[Reservation::VARIABLE], resolve)?;
         let address = parsed(&self.address, &["ALLRING_COMM_ID", "NCCL_COMM_ID"], resolve)?;
         let streams = self.tcp_streams.map(|streams| streams.to_string());
+        let algorithm = or_variable(&self.algorithm, &["ALLRING_ALGO"], Algorithm::from_name)?;
+        let switch = parsed(&self.switch, &["ALLRING_SWITCH"], resolve)?;
+        if algorithm == Some(Algorithm::Switch) && switch.is_none() {
+            return Err(Fault::new(
+                ErrorKind::Configuration,
+                "ALLRING_ALGO is switch, but ALLRING_SWITCH is not set",
+            ));
+        }
         Ok(Settings {
+            switch,
+            switch_key: text(&self.switch_key, &["ALLRING_SWITCH_KEY"])?,
+            switch_mode: parsed(&self.switch_mode, &["ALLRING_SWITCH_MODE"], Mode::from_name)?
+                .unwrap_or_default(),
             transport: or_variable(&self.transport, &["ALLRING_TRANSPORT"], Transport::from_name)?,
-            algorithm: or_variable(&self.algorithm, &["ALLRING_ALGO"], Algorithm::from_name)?,
+            algorithm,
             reproducible: or_variable(&self.reproducible, &["ALLRING_REPRODUCIBLE"], parse_switch)?
                 .unwrap_or(true),
             timeout: or_variable(&self.timeout, &["ALLRING_TIMEOUT"], parse_duration)?
@@ -188,7 +221,7 @@ impl Options {
     }
 }
 
-/// Leaves out the job key.
+/// Leaves out the keys.
 impl fmt::Debug for Options {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Options")
@@ -201,6 +234,8 @@ impl fmt::Debug for Options {
             .field("interfaces", &self.interfaces)
             .field("tcp_streams", &self.tcp_streams)
             .field("net_plugin", &self.net_plugin)
+            .field("switch", &self.switch)
+            .field("switch_mode", &self.switch_mode)
             .field("host_id", &self.host_id)
             .field("cuda_device", &self.cuda_device)
             .field("blocking", &self.blocking)
@@ -225,6 +260,9 @@ pub(crate) struct Settings {
     pub job_key: Option<String>,
     pub interfaces: Option<InterfaceFilter>,
     pub tcp_streams: Option<u8>,
+    pub switch: Option<Venue>,
+    pub switch_key: Option<String>,
+    pub switch_mode: Mode,
     pub net_plugin: Option<String>,
     pub host_id: Option<String>,
     pub cancel: CancelToken,

@@ -5,7 +5,7 @@ mod support;
 use allring::{
     Algorithm, Buffers, Call, Communicator, DataType, Op, Options, Scalar, Transport, bf16, f16,
 };
-use allring_plan::{Problem, Topology, schedule};
+use allring_plan::{Problem, SCHEDULED, Topology, schedule};
 use allring_trial::{Case, Collective, Data, Device, Keyword, Reduction, Rng, Trial};
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -29,7 +29,7 @@ proptest! {
     #[test]
     fn any_call_anywhere_matches_the_oracle(
         hosts in placements(),
-        forced in prop::option::weighted(0.9, select(Algorithm::ALL)),
+        forced in prop::option::weighted(0.9, select(SCHEDULED)),
         tcp in any::<bool>(),
         reproducible in prop::bool::weighted(0.8),
         seed in any::<u64>(),
@@ -79,7 +79,7 @@ fn with_each_ordered_algorithm<T: Send>(
     size: u64,
     body: impl Fn(Communicator) -> T + Sync,
 ) -> Vec<T> {
-    let algorithms = Algorithm::ALL.iter().filter(|&&algorithm| algorithm != Algorithm::Ring);
+    let algorithms = SCHEDULED.iter().filter(|&&algorithm| algorithm != Algorithm::Ring);
     let runs = algorithms.flat_map(|&algorithm| [size, 3].map(|each| (algorithm, each)));
     let run = |(algorithm, each): (Algorithm, u64)| {
         let hosts: Vec<_> = (0..size).map(|rank| rank / each).collect();
@@ -126,7 +126,7 @@ fn a_row_has_the_same_bits_in_any_message_at_any_offset() {
 
 #[test]
 fn without_the_fixed_order_ranks_still_agree_run_after_run() {
-    for &algorithm in Algorithm::ALL {
+    for &algorithm in SCHEDULED {
         let relaxed = options().reproducible(false).algorithm(algorithm);
         let run = || {
             on_threads(&placed(&[0, 0, 1, 1, 2], relaxed.clone()), |comm| {

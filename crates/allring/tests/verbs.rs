@@ -48,7 +48,7 @@ fn every_collective_matches_the_oracle() {
         over_verbs(size).set("SEED", size).run();
     }
     // A forced ring does not keep the oracle's order.
-    let ordered = Algorithm::ALL.iter().filter(|&&algorithm| algorithm != Algorithm::Ring);
+    let ordered = allring_plan::SCHEDULED.iter().filter(|&&algorithm| algorithm != Algorithm::Ring);
     for (seed, algorithm) in ordered.enumerate() {
         over_verbs(3).set("SEED", seed).set("ALLRING_ALGO", algorithm).run();
     }

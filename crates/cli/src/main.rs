@@ -3,6 +3,7 @@
 mod bench;
 mod preload;
 mod run;
+mod switch;
 
 use std::process::ExitCode;
 
@@ -23,6 +24,8 @@ enum Command {
     Run(run::Arguments),
     /// Time a collective, and check its results
     Bench(bench::Arguments),
+    /// Sum other jobs' all-reduces on this host
+    Switch(switch::Arguments),
     /// Print the variables that replace NCCL with allring, for `eval "$(allring env)"`
     Env,
 }
@@ -42,6 +45,7 @@ fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Run(arguments) => run::main(&arguments),
         Command::Bench(arguments) => bench::main(&arguments),
+        Command::Switch(arguments) => switch::main(&arguments),
         Command::Env => preload::main(),
     };
     outcome.unwrap_or_else(|error| {

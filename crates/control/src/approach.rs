@@ -1,4 +1,4 @@
-//! One address of the rendezvous, and this rank's attempts to get in there.
+//! One address of a server, and this rank's attempts to get in there.
 
 use std::io;
 use std::net::SocketAddr;
@@ -12,7 +12,7 @@ use crate::wire::Purpose;
 /// An attempt that has not even connected is made afresh after this long.
 const CONNECTING: Duration = Duration::from_secs(10);
 
-pub(crate) struct Approach {
+pub struct Approach {
     pub address: SocketAddr,
     /// Why the last attempt failed.
     pub error: Option<io::Error>,
@@ -20,22 +20,22 @@ pub(crate) struct Approach {
 }
 
 impl Approach {
-    pub(crate) fn new(address: SocketAddr) -> Self {
+    pub fn new(address: SocketAddr) -> Self {
         Self { address, error: None, attempt: None }
     }
 
     /// The connection of an attempt that has got as far as the handshake.
-    pub(crate) fn connected(&self) -> Option<&Connection> {
+    pub fn connected(&self) -> Option<&Connection> {
         self.connection().filter(|connection| connection.socket().peer_addr().is_ok())
     }
 
-    pub(crate) fn connection(&self) -> Option<&Connection> {
+    pub fn connection(&self) -> Option<&Connection> {
         self.attempt.as_ref().map(|attempt| &attempt.0)
     }
 
     /// Starts an attempt if none is under way. Returns its connection once the other end has proven itself.
-    pub(crate) fn poll(&mut self, secret: Secret) -> Option<Connection> {
-        match self.advance(secret) {
+    pub fn poll(&mut self, secret: Secret, purpose: Purpose) -> Option<Connection> {
+        match self.advance(secret, purpose) {
             Ok(proven) => self.attempt.take_if(|_| proven).map(|attempt| attempt.0),
             Err(error) => {
                 (self.attempt, self.error) = (None, Some(error));
@@ -44,12 +44,12 @@ impl Approach {
         }
     }
 
-    fn advance(&mut self, secret: Secret) -> io::Result<bool> {
+    fn advance(&mut self, secret: Secret, purpose: Purpose) -> io::Result<bool> {
         let (connection, dialler, since) = match &mut self.attempt {
             Some(attempt) => attempt,
             None => self.attempt.insert((
                 dial(self.address)?,
-                Dialler::new(secret, random()?, Purpose::Rendezvous),
+                Dialler::new(secret, random()?, purpose),
                 Instant::now(),
             )),
         };

@@ -14,7 +14,7 @@ use crate::connection::{Connection, listen, listen_on_some, local_address, unix_
 use crate::endpoint::shared_memory;
 use crate::fork::Private;
 use crate::secret::{Secret, random};
-use crate::wire::{Reply, Request, decode, encode};
+use crate::wire::{Purpose, Reply, Request, decode, encode};
 use crate::{Candidates, Card, InterfaceFilter, MOST_ADDRESSES, Rendezvous, Ticket, rendezvous};
 
 /// How often a waiting rank looks for a cancellation.
@@ -151,8 +151,9 @@ impl Visit<'_> {
         let mut approaches: Vec<_> = ticket.addresses().into_iter().map(Approach::new).collect();
         let mut gave_up = None;
         loop {
-            if let Some(connection) =
-                approaches.iter_mut().find_map(|approach| approach.poll(ticket.secret))
+            if let Some(connection) = approaches
+                .iter_mut()
+                .find_map(|approach| approach.poll(ticket.secret, Purpose::Rendezvous))
             {
                 return Ok(connection);
             }

@@ -40,7 +40,7 @@ pub(crate) fn listen(address: &SockAddr) -> io::Result<Private<Socket>> {
 }
 
 /// Passes over the addresses that this host does not have, or not yet, as long as there is another.
-pub(crate) fn listen_on_some(addresses: &[SocketAddr]) -> Result<Vec<Private<Socket>>, Fault> {
+pub fn listen_on_some(addresses: &[SocketAddr]) -> Result<Vec<Private<Socket>>, Fault> {
     let mut listeners = Vec::new();
     for (index, address) in addresses.iter().enumerate() {
         let absent = |error| {
@@ -56,16 +56,16 @@ pub(crate) fn listen_on_some(addresses: &[SocketAddr]) -> Result<Vec<Private<Soc
     Ok(listeners)
 }
 
-pub(crate) fn local_address(socket: &Socket) -> io::Result<SocketAddr> {
+pub fn local_address(socket: &Socket) -> io::Result<SocketAddr> {
     socket.local_addr()?.as_socket().ok_or_else(|| io::Error::other("not an IP socket"))
 }
 
-pub(crate) struct Frame {
+pub struct Frame {
     pub bytes: Vec<u8>,
     pub descriptor: Option<OwnedFd>,
 }
 
-pub(crate) struct Connection {
+pub struct Connection {
     socket: Private<Socket>,
     limit: usize,
     /// The frame being read, with its length, and how much of it is in.
@@ -99,7 +99,7 @@ impl Connection {
         }
     }
 
-    pub(crate) fn socket(&self) -> &Socket {
+    pub fn socket(&self) -> &Socket {
         &self.socket
     }
 
@@ -108,18 +108,18 @@ impl Connection {
     }
 
     /// Lifts the limit on frames, once the peer has proven itself.
-    pub(crate) fn trust(&mut self) {
+    pub fn trust(&mut self) {
         self.limit = TRUSTED_FRAME_LIMIT;
     }
 
-    pub(crate) fn send(&mut self, bytes: &[u8], descriptor: Option<OwnedFd>) {
+    pub fn send(&mut self, bytes: &[u8], descriptor: Option<OwnedFd>) {
         let bytes = [&(bytes.len() as u32).to_le_bytes(), bytes].concat();
         self.outgoing.push_back(Frame { bytes, descriptor });
         self.flush();
     }
 
     /// Writes what the socket takes, and says whether that was everything.
-    pub(crate) fn flush(&mut self) -> bool {
+    pub fn flush(&mut self) -> bool {
         while let Some(frame) = self.outgoing.front_mut() {
             let descriptors: Vec<_> = frame.descriptor.iter().map(AsFd::as_fd).collect();
             let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(1))];
@@ -145,7 +145,7 @@ impl Connection {
     }
 
     /// Reads one frame and not a byte more, since the socket may become a link afterwards.
-    pub(crate) fn receive(&mut self) -> io::Result<Option<Frame>> {
+    pub fn receive(&mut self) -> io::Result<Option<Frame>> {
         loop {
             let length =
                 self.incoming.bytes[..self.filled].first_chunk().map(|b| u32::from_le_bytes(*b));

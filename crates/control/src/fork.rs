@@ -39,13 +39,13 @@ impl Drop for Mark {
 }
 
 /// A descriptor with its [`Mark`].
-pub(crate) struct Private<T> {
+pub struct Private<T> {
     _mark: Mark,
     inner: T,
 }
 
 impl<T: AsRawFd> Private<T> {
-    pub(crate) fn new(inner: T) -> Self {
+    pub fn new(inner: T) -> Self {
         Self { _mark: Mark::on(inner.as_raw_fd()), inner }
     }
 

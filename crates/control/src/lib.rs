@@ -3,10 +3,10 @@
 
 mod address;
 pub mod agreement;
-mod approach;
+pub mod approach;
 mod bootstrap;
 mod card;
-mod connection;
+pub mod connection;
 pub mod diagnosis;
 mod endpoint;
 pub mod fork;
@@ -18,8 +18,8 @@ pub mod membership;
 pub mod recorder;
 mod rendezvous;
 mod reservation;
-mod secret;
-mod switchboard;
+pub mod secret;
+pub mod switchboard;
 mod ticket;
 pub mod wire;
 

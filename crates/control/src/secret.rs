@@ -5,14 +5,14 @@ use std::io;
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::{Digest, Sha256};
 
-pub(crate) fn random<const N: usize>() -> io::Result<[u8; N]> {
+pub fn random<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes)?;
     Ok(bytes)
 }
 
 /// A hash that is the same on every machine and in every build.
-pub(crate) fn fingerprint(parts: &[&[u8]]) -> u64 {
+pub fn fingerprint(parts: &[&[u8]]) -> u64 {
     let mut hash = Sha256::new();
     for part in parts {
         hash.update((part.len() as u64).to_le_bytes());
@@ -25,7 +25,7 @@ pub(crate) fn fingerprint(parts: &[&[u8]]) -> u64 {
 pub struct Secret(pub [u8; 32]);
 
 impl Secret {
-    pub(crate) fn from_passphrase(text: &str) -> Self {
+    pub fn from_passphrase(text: &str) -> Self {
         Self([0; 32]).derive(&[b"job key", text.as_bytes()])
     }
 

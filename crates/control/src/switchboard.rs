@@ -24,9 +24,9 @@ const WAKER: Token = Token(0);
 const LISTENERS: Token = Token(1);
 
 /// Names a connection, and is never reused.
-pub(crate) type Line = usize;
+pub type Line = usize;
 
-pub(crate) enum Event {
+pub enum Event {
     /// A dialler has proven itself, and awaits [`Switchboard::answer`].
     Asked(Line, Purpose),
     /// Our dial was answered. Nothing more is read until [`Switchboard::open`].
@@ -46,7 +46,7 @@ enum Stage {
     Open,
 }
 
-pub(crate) struct Switchboard {
+pub struct Switchboard {
     poll: Poll,
     secret: Secret,
     listeners: Vec<Private<Socket>>,
@@ -59,10 +59,7 @@ pub(crate) struct Switchboard {
 }
 
 impl Switchboard {
-    pub(crate) fn new(
-        secret: Secret,
-        listeners: Vec<Private<Socket>>,
-    ) -> io::Result<(Self, Waker)> {
+    pub fn new(secret: Secret, listeners: Vec<Private<Socket>>) -> io::Result<(Self, Waker)> {
         let poll = Poll::new()?;
         let waker = Waker::new(poll.registry(), WAKER)?;
         for listener in &listeners {
@@ -88,7 +85,7 @@ impl Switchboard {
         ))
     }
 
-    pub(crate) fn stop_listening(&mut self) {
+    pub fn stop_listening(&mut self) {
         // A forked child may hold the socket too, and closing our copy would leave it listening.
         for listener in self.listeners.drain(..) {
             let _ = listener.shutdown(std::net::Shutdown::Both);
@@ -104,19 +101,19 @@ impl Switchboard {
         Ok(self.last_line)
     }
 
-    pub(crate) fn dial(&mut self, address: &SockAddr, purpose: Purpose) -> io::Result<Line> {
+    pub fn dial(&mut self, address: &SockAddr, purpose: Purpose) -> io::Result<Line> {
         let dialler = Dialler::new(self.secret, random()?, purpose);
         self.add(Connection::dial(address)?, Stage::Dialling(dialler))
     }
 
-    pub(crate) fn answer(&mut self, line: Line, verdict: Verdict, descriptor: Option<OwnedFd>) {
+    pub fn answer(&mut self, line: Line, verdict: Verdict, descriptor: Option<OwnedFd>) {
         if let Some((connection, Stage::Asking(acceptor))) = self.lines.get_mut(&line) {
             connection.send(&acceptor.welcome(verdict), descriptor);
         }
     }
 
     /// Starts reading frames from a line whose handshake is over.
-    pub(crate) fn open(&mut self, line: Line) {
+    pub fn open(&mut self, line: Line) {
         if let Some((connection, stage)) = self.lines.get_mut(&line) {
             connection.trust();
             *stage = Stage::Open;
@@ -124,19 +121,23 @@ impl Switchboard {
         }
     }
 
-    pub(crate) fn send(&mut self, line: Line, bytes: &[u8], descriptor: Option<OwnedFd>) {
+    pub fn send(&mut self, line: Line, bytes: &[u8], descriptor: Option<OwnedFd>) {
         if let Some((connection, _)) = self.lines.get_mut(&line) {
             connection.send(bytes, descriptor);
         }
     }
 
-    pub(crate) fn is_local(&self, line: Line) -> bool {
+    pub fn socket(&self, line: Line) -> Option<&Socket> {
+        self.lines.get(&line).map(|line| line.0.socket())
+    }
+
+    pub fn is_local(&self, line: Line) -> bool {
         let address = self.lines.get(&line).and_then(|line| line.0.socket().local_addr().ok());
         address.is_some_and(|address| address.is_unix())
     }
 
     /// Takes a line out. Dropping the result closes it.
-    pub(crate) fn remove(&mut self, line: Line) -> Option<OwnedFd> {
+    pub fn remove(&mut self, line: Line) -> Option<OwnedFd> {
         self.strangers.remove(&line);
         let socket = self.lines.remove(&line)?.0.into_socket();
         let _ = self.poll.registry().deregister(&mut SourceFd(&socket.as_raw_fd()));
@@ -145,27 +146,27 @@ impl Switchboard {
 
     /// Ends our side of every line. Closing one with unread data would reset it, and could lose what we
     /// sent last, so the caller waits for the other side to end too.
-    pub(crate) fn hang_up(&mut self) {
+    pub fn hang_up(&mut self) {
         self.lines.retain(|_, (connection, stage)| {
             matches!(stage, Stage::Open)
                 && connection.socket().shutdown(std::net::Shutdown::Write).is_ok()
         });
     }
 
-    pub(crate) fn has_network_lines(&self) -> bool {
+    pub fn has_network_lines(&self) -> bool {
         self.lines.keys().any(|&line| !self.is_local(line))
     }
 
-    pub(crate) fn flushed(&mut self) -> bool {
+    pub fn flushed(&mut self) -> bool {
         self.lines.values_mut().map(|line| line.0.flush()).filter(|done| !done).count() == 0
     }
 
-    pub(crate) fn next_event(&mut self) -> Option<Event> {
+    pub fn next_event(&mut self) -> Option<Event> {
         self.events.pop_front()
     }
 
     /// Waits for the sockets, the waker or `timeout`, and queues what has happened.
-    pub(crate) fn wait(&mut self, timeout: Duration) {
+    pub fn wait(&mut self, timeout: Duration) {
         let mut ready = Events::with_capacity(256);
         let timeout = if self.events.is_empty() { timeout } else { Duration::ZERO };
         // This fails only when a signal interrupts it.

@@ -76,6 +76,8 @@ impl Lane {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Purpose {
     Rendezvous,
+    /// To join a job at an aggregator.
+    Aggregator,
     /// Only to find out whether an address reaches `to`.
     Probe {
         to: Rank,
@@ -162,6 +164,8 @@ pub enum Fact {
 pub enum Topic {
     Collective,
     PointToPoint,
+    /// The sender has given up on the aggregator, for a lane.
+    Aggregator(Lane),
 }
 
 /// What two ranks of a group tell each other about their calls.

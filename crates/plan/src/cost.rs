@@ -2,7 +2,7 @@
 //! only what all ranks know alike, so all ranks pick the same.
 
 use crate::{
-    Algorithm, Collective, Form, Keyword, Problem, Rank, Schedule, Topology, Transport, WINDOW,
+    Algorithm, Collective, Form, Problem, Rank, SCHEDULED, Schedule, Topology, Transport, WINDOW,
     order, schedule,
 };
 
@@ -86,7 +86,7 @@ impl CostModel {
             |&algorithm| Some((algorithm, survey(problem, algorithm, topology, widening)?));
         let mut found: Vec<_> = forced.iter().filter_map(survey).collect();
         if found.is_empty() {
-            found = Algorithm::ALL.iter().filter_map(survey).collect();
+            found = SCHEDULED.iter().filter_map(survey).collect();
         }
         let fewest = found.iter().map(|(_, survey)| survey.fan_out).min().unwrap_or(0);
         let allowed = MAX_FAN_OUT.max(2 * order::levels(topology.size()) as usize).max(fewest);
@@ -117,6 +117,29 @@ pub fn predict(
     bytes: usize,
 ) -> Option<f64> {
     Some(survey(problem, algorithm, topology, 1)?.estimate.time(bytes, message_limit(topology)))
+}
+
+/// Whether an all-reduce through an aggregator would beat `rival`. Each local subtree sends once, with values
+/// `widening` times the size of an element, and a barrier follows. The aggregator is taken to keep up.
+pub fn aggregation_pays(
+    topology: &Topology,
+    rival: (Problem, Algorithm),
+    bytes: usize,
+    widening: usize,
+) -> bool {
+    /// Headers, and processor time for a byte through UDP, both ways.
+    const OVERHEAD: f64 = 1.04;
+    const UDP_BYTE: f64 = 0.25;
+    let subtree = topology.local_subtree();
+    let workers =
+        topology.hosts().iter().map(|ranks| ranks.len().div_ceil(subtree)).max().unwrap_or(1);
+    let inside = 4.0 * f64::from(order::levels(subtree)) * prices(topology.local_transport).byte;
+    let per_byte = (UDP_BYTE + inside) * topology.crowding
+        + (workers * widening) as f64 * OVERHEAD * 8.0 / topology.wire_speed;
+    let barrier = predict(rival.0, Algorithm::Doubling, topology, 1).unwrap_or(f64::MAX);
+    let time = barrier + 2.0 * prices(Transport::Tcp).latency + per_byte * bytes as f64;
+    topology.hosts().len() > 1
+        && predict(rival.0, rival.1, topology, bytes).is_some_and(|rival| time < rival)
 }
 
 struct Survey {

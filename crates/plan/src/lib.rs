@@ -14,8 +14,8 @@ mod signature;
 mod topology;
 mod vocabulary;
 
-pub use algorithms::{Problem, schedule};
-pub use cost::{CostModel, message_limit, predict};
+pub use algorithms::{Problem, SCHEDULED, schedule};
+pub use cost::{CostModel, aggregation_pays, message_limit, predict};
 pub use fault::{ErrorKind, Fault, name_ranks};
 pub use layout::{Extent, Layout};
 pub use schedule::{Cursor, DEPTH, Form, Place, Schedule, Source, Step, WINDOW};

@@ -96,6 +96,21 @@ impl Schedule {
         peers
     }
 
+    /// The schedule for a run of ranks that starts at `first`, from one whose ranks start at 0.
+    #[must_use]
+    pub fn shifted(mut self, first: Rank) -> Self {
+        for step in &mut self.steps {
+            for place in
+                step.sources.iter_mut().map(|source| &mut source.place).chain(&mut step.sinks)
+            {
+                if let Place::Peer(peer) = place {
+                    *peer += first;
+                }
+            }
+        }
+        self
+    }
+
     pub fn reads_output(&self) -> bool {
         self.steps.iter().flat_map(|step| &step.sources).any(|source| source.place == Place::Output)
     }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::{Rank, Transport};
+use crate::{Rank, Transport, order};
 
 /// Where one rank runs.
 #[derive(Clone, Copy, Debug, Default)]
@@ -76,6 +76,18 @@ impl Topology {
     /// The rank at each ring position: the ring enters each host once, and visits its GPUs in order.
     pub fn ring(&self) -> &[Rank] {
         &self.ring
+    }
+
+    /// The size of the largest subtrees of the fixed order that each lie within a host.
+    pub fn local_subtree(&self) -> usize {
+        let is_local = |&size: &usize| {
+            self.host_of.chunks(size).all(|ranks| ranks.iter().all(|&host| host == ranks[0]))
+        };
+        (0..=order::levels(self.size()))
+            .map(|level| 1 << level)
+            .take_while(is_local)
+            .last()
+            .unwrap_or(1)
     }
 
     pub fn transport(&self, one: Rank, other: Rank) -> Transport {

@@ -205,6 +205,8 @@ keywords! {
         Ring = "ring",
         /// Reduces inside each host before crossing the network.
         TwoLevel = "two-level",
+ /// An aggregator in the network reduces. It has no schedule, and needs `ALLRING_SWITCH`.
+ Switch = "switch",
     }
 }
 

@@ -2,7 +2,8 @@
 
 use allring_plan::check::{TILES_TO_SATURATE, check};
 use allring_plan::{
-    Algorithm, Collective, CostModel, Form, Keyword, Place, Problem, Schedule, Topology, schedule,
+    Algorithm, Collective, CostModel, Form, Keyword, Place, Problem, SCHEDULED, Schedule, Topology,
+    schedule,
 };
 
 const PATTERNS: [Collective; 8] = [
@@ -67,7 +68,7 @@ fn check_all(
 
 #[test]
 fn every_schedule_is_right_for_1_to_64_ranks() {
-    for &algorithm in Algorithm::ALL {
+    for &algorithm in SCHEDULED {
         let placed = matches!(algorithm, Algorithm::Ring | Algorithm::TwoLevel);
         for size in 1..=64 {
             for topology in placements(size).iter().take(if placed { 4 } else { 1 }) {
@@ -81,7 +82,7 @@ fn every_schedule_is_right_for_1_to_64_ranks() {
 
 #[test]
 fn schedules_are_right_for_hundreds_of_ranks() {
-    for &algorithm in Algorithm::ALL {
+    for &algorithm in SCHEDULED {
         for size in [100, 257] {
             assert!(check_all(algorithm, &in_hosts_of(size, 6), &PATTERNS, 3) > 0);
         }
@@ -96,7 +97,7 @@ fn schedules_are_right_for_hundreds_of_ranks() {
 #[test]
 #[ignore = "takes minutes and gigabytes, since these schedules have n² steps in all"]
 fn schedules_are_right_for_thousands_of_ranks() {
-    for &algorithm in Algorithm::ALL {
+    for &algorithm in SCHEDULED {
         assert!(check_all(algorithm, &in_hosts_of(1025, 8), &PATTERNS, 1) > 0);
         println!("{algorithm} is right for 1,025 ranks");
         assert!(check_all(algorithm, &in_hosts_of(4096, 8), &PATTERNS[..1], 1) > 0);

@@ -97,7 +97,7 @@ pub struct Interest {
 }
 
 impl Interest {
-    pub(crate) fn add_socket(&mut self, socket: BorrowedFd<'_>, direction: Direction) {
+    pub fn add_socket(&mut self, socket: BorrowedFd<'_>, direction: Direction) {
         let events = if direction == Direction::Send { PollFlags::OUT } else { PollFlags::IN };
         self.sockets.push((socket.as_raw_fd(), events));
     }

@@ -1,5 +1,6 @@
 //! Collectives on host memory: picks a schedule, and runs it over links.
 
+mod aggregation;
 mod links;
 mod mail;
 mod opening;
@@ -11,9 +12,10 @@ mod step;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use aggregation::{Aggregation, Passage};
 use allring_control::{Cause, Lane};
 use allring_log::log;
-use allring_plan::Cursor;
+use allring_plan::{Algorithm, Cursor, Fault};
 use allring_transport::{Interest, Waiter};
 pub(crate) use links::Links;
 pub(crate) use mail::Mailroom;
@@ -35,26 +37,66 @@ pub(crate) enum Progress {
     Stuck,
 }
 
-/// Runs one communicator's collectives, one at a time.
-pub(crate) struct Engine {
+/// What running a schedule takes.
+struct Machinery {
     planner: Planner,
     links: Links,
     workspace: Workspace,
+}
+
+impl Machinery {
+    /// Nothing is sent until the first poll.
+    fn start(
+        &mut self,
+        member: &Member,
+        job: &Job,
+        plan: usize,
+        from: Cursor,
+    ) -> Result<Run, Fault> {
+        let run = Run::new(job.clone(), plan, from, &self.planner, member)?;
+        self.workspace.prepare(&run, self.planner.plan(plan));
+        Ok(run)
+    }
+
+    #[inline]
+    fn poll(&mut self, member: &Member, run: &mut Run) -> Result<Progress, Fault> {
+        run.poll(self.planner.plan(run.plan), &mut self.links, &mut self.workspace, member)
+    }
+}
+
+/// How a job is to go.
+#[derive(Clone, Copy)]
+enum Route {
+    /// By a plan, from a place in its schedule.
+    Planned(usize, Cursor),
+    Aggregated,
+}
+
+/// A job that has begun.
+#[expect(clippy::large_enum_variant, reason = "the usual kind must not allocate")]
+enum Active {
+    Planned(Run),
+    Aggregated(Box<Passage>),
+}
+
+/// Runs one communicator's collectives, one at a time.
+pub(crate) struct Engine {
+    machinery: Machinery,
+    aggregation: Option<Box<Aggregation>>,
     calls: u64,
     /// How many of the user's calls have succeeded.
     pub completed: u64,
-    /// Posted jobs, in order. The first has a run once it has begun.
+    /// Posted jobs, in order. The first is also `current` once it has begun.
     queue: VecDeque<(Job, Arc<Completion>)>,
-    current: Option<Run>,
+    current: Option<Active>,
 }
 
 impl Engine {
     pub(crate) fn new(member: &Member, lane: Lane) -> Self {
-        let (planner, links) = (Planner::new(member), Links::new(member, lane));
+        let (mut planner, links) = (Planner::new(member), Links::new(member, lane));
         Self {
-            planner,
-            links,
-            workspace: Workspace::default(),
+            aggregation: Aggregation::new(member, lane, &mut planner),
+            machinery: Machinery { planner, links, workspace: Workspace::default() },
             calls: 0,
             completed: 0,
             queue: VecDeque::new(),
@@ -68,82 +110,116 @@ impl Engine {
     }
 
     #[inline]
-    fn succeed(&mut self, job: &Job, plan: usize) -> Outcome {
+    fn succeed(&mut self, job: &Job, algorithm: Algorithm) -> Outcome {
         self.completed += u64::from(!job.collective.is_internal());
-        Outcome { source: None, algorithm: Some(self.planner.plan(plan).algorithm) }
+        Outcome { source: None, algorithm: Some(algorithm) }
     }
 
-    /// Gives the job its sequence number, and returns the index of its plan.
+    fn algorithm(&self, active: &Active) -> Algorithm {
+        match active {
+            Active::Planned(run) => self.machinery.planner.plan(run.plan).algorithm,
+            Active::Aggregated(passage) => passage.algorithm(&self.machinery),
+        }
+    }
+
+    /// Gives the job its sequence number, and chooses its route.
     #[inline(always)]
-    fn admit(&mut self, member: &Member, job: &mut Job) -> Result<usize, Cause> {
+    fn admit(&mut self, member: &Member, job: &mut Job) -> Result<Route, Cause> {
         member.check_for(job)?;
         self.calls += 1;
         job.signature.sequence = self.calls;
-        member.group.recorder(self.links.lane).record(&job.signature, None);
-        let plan = self.planner.choose(member, job).map_err(|fault| member.group.revoke(fault))?;
-        let algorithm = self.planner.plan(plan).algorithm;
-        log!(Trace, Coll, member.rank(), "{} by {algorithm}", job.signature);
-        Ok(plan)
+        let Machinery { planner, links, .. } = &mut self.machinery;
+        member.group.recorder(links.lane).record(&job.signature, None);
+        let plan = planner.choose(member, job).map_err(|fault| member.group.revoke(fault))?;
+        let algorithm = planner.plan(plan).algorithm;
+        let aggregated = self
+            .aggregation
+            .as_mut()
+            .is_some_and(|aggregation| aggregation.takes(member, job, planner, algorithm));
+        log!(
+            Trace,
+            Coll,
+            member.rank(),
+            "{} by {}",
+            job.signature,
+            if aggregated { Algorithm::Switch } else { algorithm }
+        );
+        Ok(if aggregated { Route::Aggregated } else { Route::Planned(plan, Cursor::default()) })
     }
 
-    /// Nothing is sent until the first poll.
-    fn start(
-        &mut self,
-        member: &Member,
-        job: &Job,
-        plan: usize,
-        from: Cursor,
-    ) -> Result<Run, Cause> {
-        let run = Run::new(job.clone(), plan, from, &self.planner, member)
-            .map_err(|fault| member.group.revoke(fault))?;
-        self.workspace.prepare(&run, self.planner.plan(plan));
-        Ok(run)
+    fn start(&mut self, member: &Member, job: &Job, route: Route) -> Result<Active, Cause> {
+        match route {
+            Route::Planned(plan, from) => self
+                .machinery
+                .start(member, job, plan, from)
+                .map(Active::Planned)
+                .map_err(|fault| member.group.revoke(fault)),
+            Route::Aggregated => Ok(Active::Aggregated(Box::new(Passage::new(job)))),
+        }
     }
 
     #[inline]
-    fn poll(&mut self, member: &Member, run: &mut Run) -> Result<Progress, Cause> {
-        let plan = self.planner.plan(run.plan);
-        run.poll(plan, &mut self.links, &mut self.workspace, member)
-            .map_err(|fault| member.group.revoke(fault))
+    fn poll(&mut self, member: &Member, active: &mut Active) -> Result<Progress, Cause> {
+        let progress = match (active, &mut self.aggregation) {
+            (Active::Planned(run), _) => self.machinery.poll(member, run),
+            (Active::Aggregated(passage), Some(aggregation)) => {
+                passage.poll(aggregation, &mut self.machinery, member)
+            }
+            (Active::Aggregated(_), None) => unreachable!("only an aggregation takes such a job"),
+        };
+        progress.map_err(|fault| member.group.revoke(fault))
+    }
+
+    fn mind(
+        &mut self,
+        member: &Member,
+        active: &mut Active,
+        blocking: bool,
+        interest: &mut Interest,
+    ) {
+        match (active, &mut self.aggregation) {
+            (Active::Planned(run), _) => {
+                run.prepare_to_sleep(&mut self.machinery.links, member, blocking, interest)
+            }
+            (Active::Aggregated(passage), Some(aggregation)) => passage.prepare_to_sleep(
+                aggregation,
+                &mut self.machinery,
+                member,
+                blocking,
+                interest,
+            ),
+            (Active::Aggregated(_), None) => {}
+        }
     }
 
     /// Makes a blocking call. The engine must be idle.
     #[inline(always)]
     pub(crate) fn run(&mut self, member: &Member, job: &mut Job) -> Verdict {
-        let plan = self.admit(member, job)?;
-        let Self { planner, links, workspace, .. } = self;
-        if let Some(cursor) = short::try_one_shot(
-            job,
-            planner.plan(plan),
-            planner,
-            links,
-            &mut workspace.operands,
-            member,
-        ) {
-            self.drive(member, job, plan, cursor)?;
+        let mut route = self.admit(member, job)?;
+        if let Route::Planned(plan, from) = &mut route {
+            let Machinery { planner, links, workspace } = &mut self.machinery;
+            let plan = planner.plan(*plan);
+            match short::try_one_shot(job, plan, planner, links, &mut workspace.operands, member) {
+                Some(cursor) => *from = cursor,
+                None => return Ok(self.succeed(job, Algorithm::OneShot)),
+            }
         }
-        Ok(self.succeed(job, plan))
+        self.drive(member, job, route)
     }
 
     /// Loops over the state machine, on the caller's thread.
     #[inline(never)]
-    fn drive(
-        &mut self,
-        member: &Member,
-        job: &Job,
-        plan: usize,
-        from: Cursor,
-    ) -> Result<(), Cause> {
-        let mut run = self.start(member, job, plan, from)?;
+    fn drive(&mut self, member: &Member, job: &Job, route: Route) -> Verdict {
+        let mut active = self.start(member, job, route)?;
         let mut waiter = Waiter::new(member.crowded);
         loop {
-            let progress = self.poll(member, &mut run)?;
+            let progress = self.poll(member, &mut active)?;
             if progress == Progress::Done {
-                return Ok(());
+                return Ok(self.succeed(job, self.algorithm(&active)));
             }
             member.check_for(job)?;
             waiter.after_poll(progress == Progress::Moved, |interest| {
-                run.prepare_to_sleep(&mut self.links, member, true, interest)
+                self.mind(member, &mut active, true, interest)
             });
         }
     }
@@ -156,12 +232,12 @@ impl Engine {
     pub(crate) fn progress(&mut self, member: &Member, finished: &mut Finished) -> bool {
         while let Some((mut job, completion)) = self.queue.pop_front() {
             match self.resume(member, &mut job) {
-                Ok((Progress::Done, run)) => {
-                    finished.add(completion, Ok(self.succeed(&job, run.plan)))
+                Ok((Progress::Done, active)) => {
+                    finished.add(completion, Ok(self.succeed(&job, self.algorithm(&active))))
                 }
                 Err(cause) => finished.add(completion, Err(cause)),
-                Ok((progress, run)) => {
-                    self.current = Some(run);
+                Ok((progress, active)) => {
+                    self.current = Some(active);
                     self.queue.push_front((job, completion));
                     return progress == Progress::Moved;
                 }
@@ -170,22 +246,21 @@ impl Engine {
         false
     }
 
-    fn resume(&mut self, member: &Member, job: &mut Job) -> Result<(Progress, Run), Cause> {
-        let mut run = match self.current.take() {
-            Some(run) => member.check_for(job).map(|()| run)?,
-            None => self
-                .admit(member, job)
-                .and_then(|plan| self.start(member, job, plan, Cursor::default()))?,
+    fn resume(&mut self, member: &Member, job: &mut Job) -> Result<(Progress, Active), Cause> {
+        let mut active = match self.current.take() {
+            Some(active) => member.check_for(job).map(|()| active)?,
+            None => self.admit(member, job).and_then(|route| self.start(member, job, route))?,
         };
-        Ok((self.poll(member, &mut run)?, run))
+        Ok((self.poll(member, &mut active)?, active))
     }
 
     pub(crate) fn prepare_to_sleep(&mut self, member: &Member, interest: &mut Interest) {
-        if let Some(run) = &mut self.current {
+        if let Some(mut active) = self.current.take() {
             // A cancelled call must not wait for its turn to say so.
             let _ = self.queue.iter().try_for_each(|(job, _)| member.check_for(job));
             let blocking = self.queue.iter().any(|(_, completion)| completion.is_awaited());
-            run.prepare_to_sleep(&mut self.links, member, blocking, interest);
+            self.mind(member, &mut active, blocking, interest);
+            self.current = Some(active);
         }
     }
 }

@@ -1,8 +1,10 @@
 //! Chooses each call's schedule, and keeps the ones that it has built.
 
+use std::ops::Range;
+
 use allring_log::log;
 use allring_plan::{
-    Algorithm, Collective, CostModel, ErrorKind, Fault, Keyword, Problem, Rank, Schedule,
+    Algorithm, Collective, CostModel, ErrorKind, Fault, Keyword, Problem, Rank, Schedule, Topology,
     message_limit, schedule,
 };
 use allring_reduce::InstructionSet;
@@ -58,6 +60,23 @@ impl Planner {
     #[inline]
     pub(super) fn plan(&self, index: usize) -> &Plan {
         &self.plans[index]
+    }
+
+    /// Adds a plan for a reduce to, or a broadcast from, the first of `ranks`, and returns its index.
+    pub(super) fn among(
+        &mut self,
+        ranks: Range<Rank>,
+        rank: Rank,
+        collective: Collective,
+    ) -> usize {
+        let (problem, topology) = (
+            Problem { collective, root: 0, ordered: true },
+            Topology::of_hosts(ranks.clone().map(|_| 0)),
+        );
+        let schedule = schedule(problem, Algorithm::Tree, &topology, rank - ranks.start)
+            .expect("a tree can do both");
+        self.plans.push(Plan::new(Algorithm::Tree, schedule.shifted(ranks.start)));
+        self.plans.len() - 1
     }
 
     /// Whether the job must keep the fixed order, with partial results in the accumulator's type.
@@ -118,16 +137,23 @@ fn build(
         member.rank(),
         "{collective} of {bytes} bytes of {data_type} uses {algorithm} via {transport}"
     );
-    let mut receivers: Vec<_> = schedule.steps.iter().flat_map(|step| step.receivers()).collect();
-    receivers.sort_unstable();
-    receivers.dedup();
-    Ok(Plan {
-        algorithm,
-        peers: schedule.peers(),
-        receivers,
-        reads_output: schedule.reads_output(),
-        schedule,
-    })
+    Ok(Plan::new(algorithm, schedule))
+}
+
+impl Plan {
+    fn new(algorithm: Algorithm, schedule: Schedule) -> Self {
+        let mut receivers: Vec<_> =
+            schedule.steps.iter().flat_map(|step| step.receivers()).collect();
+        receivers.sort_unstable();
+        receivers.dedup();
+        Self {
+            algorithm,
+            peers: schedule.peers(),
+            receivers,
+            reads_output: schedule.reads_output(),
+            schedule,
+        }
+    }
 }
 
 fn last_level_cache() -> usize {

@@ -144,7 +144,7 @@ fn parse_collective(text: &str) -> Result<Collective, String> {
     })
 }
 
-fn parse_size(text: &str) -> Result<usize, &'static str> {
+pub(crate) fn parse_size(text: &str) -> Result<usize, &'static str> {
     const EXPECTED: &str = "expected a size up to 1T, such as 4096, 64K, 128M or 1G";
     let number = text.trim().trim_end_matches(|c: char| c.is_ascii_alphabetic());
     let shift = match &*text.trim()[number.len()..].to_ascii_lowercase() {

@@ -8,8 +8,8 @@ use std::process::ExitCode;
 
 use allring::{Communicator, Launch, Options};
 use allring_trial::{Device, Failure};
-pub(crate) use arguments::Arguments;
 use arguments::DeviceKind;
+pub(crate) use arguments::{Arguments, parse_size};
 use measure::Bench;
 use report::Report;
 

@@ -11,7 +11,10 @@ mod tree;
 mod two_level;
 
 use crate::builder::{Builder, Value};
-use crate::{Algorithm, Collective, Place, Rank, Schedule, Topology};
+use crate::{Algorithm, Collective, Keyword, Place, Rank, Schedule, Topology};
+
+/// The algorithms that have schedules.
+pub const SCHEDULED: &[Algorithm] = Algorithm::ALL.split_at(Algorithm::Switch as usize).0;
 
 /// Everything that decides a schedule, apart from the algorithm and the rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -1,0 +1,48 @@
+//! `allring switch`: runs an aggregator.
+
+use std::io::Write;
+use std::net::SocketAddr;
+use std::process::ExitCode;
+
+use allring_control::resolve;
+use allring_log::{log, text_variable};
+use allring_switch::{Aggregator, Limits};
+use allring_trial::Failure;
+
+#[derive(clap::Args)]
+#[command(after_help = "Workers must hold the secret in ALLRING_SWITCH_KEY.")]
+pub(crate) struct Arguments {
+    /// Where to listen, for both TCP and UDP. Port 0 picks one
+    #[arg(long, value_name = "HOST:PORT", value_parser = parse_address)]
+    listen: SocketAddr,
+    /// Where to serve Prometheus metrics
+    #[arg(long, value_name = "HOST:PORT", value_parser = parse_address)]
+    metrics: Option<SocketAddr>,
+    /// The most memory for all jobs' slots
+    #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = crate::bench::parse_size)]
+    memory: usize,
+    /// The most jobs at once
+    #[arg(long, value_name = "N", default_value_t = 64)]
+    jobs: usize,
+}
+
+fn parse_address(text: &str) -> Result<SocketAddr, String> {
+    text.trim().parse().or_else(|_| resolve(text.trim()).map(|venue| venue.addresses[0]))
+}
+
+pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode, Failure> {
+    allring_log::ensure_configured()?;
+    let (key, limits) = (
+        text_variable(&["ALLRING_SWITCH_KEY"])?,
+        Limits { memory: arguments.memory, jobs: arguments.jobs },
+    );
+    let aggregator = Aggregator::bind(arguments.listen, key.as_deref(), limits)?;
+    let address = aggregator.address();
+    if key.is_none() && !address.ip().is_loopback() {
+        log!(Warn, Net, None, "listening on {address} with no secret; set ALLRING_SWITCH_KEY");
+    }
+    let metrics = arguments.metrics.map(|metrics| aggregator.serve_metrics(metrics)).transpose()?;
+    let metrics = metrics.map(|metrics| format!(", with metrics at http://{metrics}/metrics"));
+    writeln!(std::io::stdout(), "listening on {address}{}", metrics.unwrap_or_default())?;
+    Err(aggregator.run().into())
+}

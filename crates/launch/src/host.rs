@@ -1,0 +1,66 @@
+//! For a job on one host whose launcher has no channel: an abstract Unix socket, which leaves nothing
+//! behind. Each end checks that the other is the same user.
+
+use std::io;
+use std::os::fd::AsFd;
+
+use allring_plan::{ErrorKind, Fault};
+use rustix::net::sockopt::socket_peercred;
+use rustix::process::geteuid;
+use socket2::{Domain, SockAddr, Socket, Type};
+
+use crate::patience::rank_0_is_late;
+use crate::stream::Stream;
+use crate::{Id, Offer, Patience};
+
+pub(crate) fn give(job: &str, round: u64, &id: &Id) -> Result<Offer, Fault> {
+    let name = socket_name(job, round);
+    let listen = || {
+        let (listener, address) = open(&name)?;
+        listener.bind(&address)?;
+        listener.listen(i32::MAX).map(|()| listener)
+    };
+    let listener =
+        listen().map_err(|error| Fault::system(format!("listening on @{name}"), error))?;
+    Offer::serve(move |patience| {
+        while let Ok((asker, _)) = listener.accept() {
+            if is_same_user(&asker) {
+                // A rank that has gone is reported by the rendezvous.
+                let _ = Stream::new(asker).write(&id, "sending the id", patience);
+            }
+        }
+        Ok(())
+    })
+}
+
+pub(crate) fn take(job: &str, round: u64, patience: &Patience<'_>) -> Result<Id, Fault> {
+    use io::ErrorKind::{ConnectionRefused, WouldBlock};
+    let name = socket_name(job, round);
+    let call = format!("rank 0's id at @{name} on this host");
+    let socket = loop {
+        match open(&name).and_then(|(socket, address)| socket.connect(&address).map(|()| socket)) {
+            Ok(socket) => break socket,
+            Err(error) if [ConnectionRefused, WouldBlock].contains(&error.kind()) => {
+                patience.pause(&call).map_err(rank_0_is_late)?
+            }
+            Err(error) => return Err(Fault::system(format!("connecting to @{name}"), error)),
+        }
+    };
+    if !is_same_user(&socket) {
+        return Err(Fault::new(ErrorKind::Protocol, format!("another user listens on @{name}")));
+    }
+    Stream::new(socket).read(&call, patience).map_err(rank_0_is_late)
+}
+
+fn socket_name(job: &str, round: u64) -> String {
+    format!("allring/{}/{job}/{round}", geteuid().as_raw())
+}
+
+fn open(name: &str) -> io::Result<(Socket, SockAddr)> {
+    let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
+    Ok((socket, SockAddr::unix(format!("\0{name}"))?))
+}
+
+fn is_same_user(socket: &impl AsFd) -> bool {
+    socket_peercred(socket).is_ok_and(|peer| peer.uid == geteuid())
+}

@@ -1,0 +1,28 @@
+//! Asks the application's own MPI, if it has one, how far it has come.
+
+use std::ffi::c_int;
+
+use libloading::os::unix::Library;
+
+use crate::libraries;
+
+pub(crate) fn was_initialized() -> bool {
+    flag("MPI_Initialized")
+}
+
+pub(crate) fn was_finalized() -> bool {
+    flag("MPI_Finalized")
+}
+
+fn flag(function: &str) -> bool {
+    libraries::loaded("libmpi").chain([Library::this()]).any(|library| {
+        let mut flag = 0;
+        // SAFETY: the standard gives both functions this type, and allows them at any time on any thread.
+        let code = unsafe {
+            library
+                .get::<unsafe extern "C" fn(*mut c_int) -> c_int>(function)
+                .map(|ask| ask(&mut flag))
+        };
+        code.is_ok_and(|code| code == 0 && flag != 0)
+    })
+}

@@ -1,0 +1,63 @@
+//! The deadline and the cancellation that every wait obeys.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use allring_log::log;
+use allring_plan::{ErrorKind, Fault, Rank};
+
+/// How often a wait looks for a cancellation.
+pub(crate) const SLICE: Duration = Duration::from_millis(10);
+const WARN_AFTER: Duration = Duration::from_secs(10);
+
+pub struct Patience<'a> {
+    rank: Rank,
+    start: Instant,
+    timeout: Duration,
+    cancelled: &'a dyn Fn() -> bool,
+    warned: Cell<bool>,
+}
+
+impl<'a> Patience<'a> {
+    pub fn new(rank: Rank, timeout: Duration, cancelled: &'a dyn Fn() -> bool) -> Self {
+        Self { rank, start: Instant::now(), timeout, cancelled, warned: Cell::new(false) }
+    }
+
+    /// For work in the background, which has no deadline and never warns.
+    pub(crate) fn until(cancelled: &'a dyn Fn() -> bool) -> Self {
+        Self { warned: Cell::new(true), ..Self::new(0, Duration::MAX, cancelled) }
+    }
+
+    /// What is left of the timeout, in whole milliseconds.
+    pub fn remaining(&self) -> Duration {
+        self.timeout.saturating_sub(Duration::from_millis(self.start.elapsed().as_millis() as u64))
+    }
+
+    pub(crate) fn check(&self, awaited: &str) -> Result<(), Fault> {
+        let waited = self.start.elapsed();
+        if (self.cancelled)() {
+            let text = format!("cancelled while waiting for {awaited}");
+            return Err(Fault::new(ErrorKind::Cancelled, text).blaming([self.rank]));
+        }
+        if waited >= self.timeout {
+            let text = format!("timed out after {:?} waiting for {awaited}", self.timeout);
+            return Err(Fault::new(ErrorKind::Timeout, text));
+        }
+        if waited >= WARN_AFTER && !self.warned.replace(true) {
+            log!(Warn, Bootstrap, self.rank, "init has waited {WARN_AFTER:?} for {awaited}");
+        }
+        Ok(())
+    }
+
+    /// Checks, and then sleeps a moment.
+    pub(crate) fn pause(&self, awaited: &str) -> Result<(), Fault> {
+        self.check(awaited)?;
+        std::thread::sleep((self.start.elapsed() / 8).clamp(SLICE / 10, SLICE));
+        Ok(())
+    }
+}
+
+/// Blames rank 0 if `fault` is a timeout.
+pub(crate) fn rank_0_is_late(fault: Fault) -> Fault {
+    if fault.kind == ErrorKind::Timeout { fault.blaming([0]) } else { fault }
+}

@@ -1,0 +1,77 @@
+//! PMI-1's wire format: a line of `key=value` words, and one line in reply.
+
+use std::os::fd::OwnedFd;
+
+use allring_plan::{ErrorKind, Fault};
+
+use crate::Patience;
+use crate::stream::{Stream, unexpected};
+
+pub(super) struct Client {
+    stream: Stream,
+    greeted: bool,
+    /// A call that was broken off, and whose reply is still to come.
+    unanswered: Option<String>,
+}
+
+impl Client {
+    pub(super) fn new(socket: OwnedFd, greeted: bool) -> Self {
+        Self { stream: Stream::new(socket), greeted, unanswered: None }
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.unanswered.is_none()
+    }
+
+    /// Sends `init`, unless that has been done.
+    pub(super) fn greet(&mut self, patience: &Patience<'_>) -> Result<(), Fault> {
+        if !std::mem::replace(&mut self.greeted, true) {
+            self.call("init", " pmi_version=1 pmi_subversion=1", "response_to_init", patience)?;
+        }
+        Ok(())
+    }
+
+    /// Each of the `arguments` follows a space.
+    pub(super) fn call(
+        &mut self,
+        command: &str,
+        arguments: &str,
+        expected: &str,
+        patience: &Patience<'_>,
+    ) -> Result<Reply, Fault> {
+        if let Some(earlier) = &self.unanswered {
+            self.stream.read_line(earlier, patience)?;
+        }
+        let call = match command {
+            "barrier_in" => "PMI barrier_in, which every rank must reach".into(),
+            _ => format!("PMI {command}"),
+        };
+        self.unanswered = Some(call.clone());
+        self.stream.write(format!("cmd={command}{arguments}\n").as_bytes(), &call, patience)?;
+        let reply = Reply { line: self.stream.read_line(&call, patience)?, call };
+        self.unanswered = None;
+        match (reply.field("cmd")?, reply.field("rc")) {
+            (_, Ok(code)) if code != "0" => {
+                let message =
+                    reply.field("msg").map(|text| format!(" ({text})")).unwrap_or_default();
+                let text = format!("PMI {command} failed with code {code}{message}");
+                Err(Fault::new(ErrorKind::System, text))
+            }
+            (found, _) if found != expected => Err(unexpected(&reply.call, found)),
+            _ => Ok(reply),
+        }
+    }
+}
+
+pub(super) struct Reply {
+    call: String,
+    line: String,
+}
+
+impl Reply {
+    pub(super) fn field(&self, key: &str) -> Result<String, Fault> {
+        let mut words = self.line.split_whitespace();
+        let value = words.find_map(|word| word.strip_prefix(key)?.strip_prefix('='));
+        value.map(str::to_owned).ok_or_else(|| unexpected(&self.call, format_args!("no {key}")))
+    }
+}

@@ -1,0 +1,112 @@
+//! PMI-1 on the socket `PMI_FD`, which the application's MPI may use before or after us.
+
+mod client;
+mod relay;
+
+use std::io;
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::sync::Mutex;
+use std::time::Duration;
+
+use allring_plan::{ErrorKind, Fault};
+use client::Client;
+use rustix::net::{AddressFamily, sockopt};
+
+use crate::stream::unexpected;
+use crate::{Id, Patience, hex, libraries, lock, mpi};
+
+const FINALIZE_TIMEOUT: Duration = Duration::from_secs(2);
+
+struct Session {
+    client: Client,
+    /// Forked children do not speak for their parent when they exit.
+    process: u32,
+    /// Every rank has entered as many, so the count names a new key.
+    barriers: u64,
+}
+
+static SESSION: Mutex<Option<Session>> = Mutex::new(None);
+
+/// Rank 0 brings the id, and every rank leaves with it.
+pub(crate) fn share(
+    descriptor: RawFd,
+    slurm: bool,
+    id: Option<&Id>,
+    patience: &Patience<'_>,
+) -> Result<Id, Fault> {
+    check_usable(slurm)?;
+    let mut session = lock(&SESSION);
+    let Session { client, barriers, .. } = match &mut *session {
+        Some(session) => session,
+        empty => empty.insert(open(descriptor, slurm)?),
+    };
+    client.greet(patience)?;
+    let store = client.call("get_my_kvsname", "", "my_kvsname", patience)?.field("kvsname")?;
+    let place = format!(" kvsname={store} key=allring-{barriers}");
+    if let Some(id) = id {
+        client.call(
+            "put",
+            &format!("{place} value={}", hex::encode(id)),
+            "put_result",
+            patience,
+        )?;
+    }
+    *barriers += 1;
+    client.call("barrier_in", "", "barrier_out", patience)?;
+    let value = client.call("get", &place, "get_result", patience)?.field("value")?;
+    hex::decode(&value).ok_or_else(|| unexpected("PMI get", "a value that is no id"))
+}
+
+fn check_usable(slurm: bool) -> Result<(), Fault> {
+    let problem = if mpi::was_finalized() {
+        "MPI_Finalize has closed the launcher's channel: make the communicator before it"
+    } else if slurm && !libraries::mapped("self", "libpmi2.").is_empty() {
+        "the application's libpmi2 needs srun's channel for itself: hand a unique id around with MPI"
+    } else {
+        return Ok(());
+    };
+    Err(Fault::new(ErrorKind::Configuration, format!("{problem}, or set NCCL_COMM_ID")))
+}
+
+fn open(descriptor: RawFd, slurm: bool) -> Result<Session, Fault> {
+    let unusable = |error| {
+        let text = format!("PMI_FD={descriptor} is not the launcher's socket: {error}");
+        Fault::new(ErrorKind::Configuration, text)
+    };
+    let mut socket = duplicate(descriptor).map_err(unusable)?;
+    let greeted = mpi::was_initialized();
+    if slurm && !greeted {
+        socket = relay::insert(descriptor, socket)
+            .map_err(|error| Fault::system("sharing PMI_FD with the application", error))?;
+    }
+    // SAFETY: registers a function that never unwinds.
+    unsafe { libc::atexit(finalize) };
+    Ok(Session { client: Client::new(socket, greeted), process: std::process::id(), barriers: 0 })
+}
+
+fn duplicate(descriptor: RawFd) -> io::Result<OwnedFd> {
+    // SAFETY: takes any number, and leaves the descriptor as it is.
+    let copy = match unsafe { libc::fcntl(descriptor, libc::F_DUPFD_CLOEXEC, 3) } {
+        -1 => return Err(io::Error::last_os_error()),
+        // SAFETY: the copy is new, so nothing else owns it.
+        copy => unsafe { OwnedFd::from_raw_fd(copy) },
+    };
+    match sockopt::socket_domain(&copy)? {
+        AddressFamily::UNIX => Ok(copy),
+        _ => Err(io::Error::other("it is a network socket")),
+    }
+}
+
+/// `mpiexec` kills the other ranks when one exits without `finalize`. It must be the last word on the
+/// socket, so it waits for the exit, and is left to the application's MPI if there is one.
+extern "C" fn finalize() {
+    if let Ok(mut session) = SESSION.try_lock()
+        && let Some(Session { client, process, .. }) = &mut *session
+        && *process == std::process::id()
+        && client.is_idle()
+        && !mpi::was_initialized()
+    {
+        let patience = Patience::new(0, FINALIZE_TIMEOUT, &|| false);
+        let _ = client.call("finalize", "", "finalize_ack", &patience);
+    }
+}

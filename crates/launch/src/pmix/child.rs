@@ -1,0 +1,84 @@
+//! A short-lived copy of this process that holds none of its files and runs none of its handlers.
+
+use std::ffi::c_uint;
+use std::io::{self, Read};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use rustix::fs::{Mode, OFlags, open};
+use rustix::io::{fcntl_dupfd_cloexec, retry_on_intr};
+use rustix::process::{Pid, Resource, WaitOptions, getrlimit, waitpid};
+
+/// Dropping it waits for its end, so drop it only once it has reported.
+pub(super) struct Child(Pid);
+
+impl Child {
+    /// The child ends after `work`, or as soon as the other end of `socket` is closed.
+    pub(super) fn fork(socket: UnixStream, work: impl FnOnce(&UnixStream)) -> io::Result<Self> {
+        let socket = UnixStream::from(fcntl_dupfd_cloexec(socket, 3)?);
+        // SAFETY: the child uses only the allocator, the loader and new threads, which glibc keeps
+        // usable after a fork, and never returns to the caller.
+        match unsafe { libc::fork() } {
+            -1 => Err(io::Error::last_os_error()),
+            0 => {
+                let _ = catch_unwind(AssertUnwindSafe(|| live(&socket, work)));
+                leave()
+            }
+            child => Pid::from_raw(child).map(Self).ok_or_else(io::Error::last_os_error),
+        }
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        // It fails if the application has collected the child.
+        let _ = retry_on_intr(|| waitpid(Some(self.0), WaitOptions::empty()));
+    }
+}
+
+fn live(socket: &UnixStream, work: impl FnOnce(&UnixStream)) -> io::Result<()> {
+    block_signals();
+    keep_only(socket.as_raw_fd())?;
+    let mut parent = socket.try_clone()?;
+    std::thread::Builder::new().spawn(move || {
+        let _ = parent.read(&mut [0]);
+        leave()
+    })?;
+    work(socket);
+    Ok(())
+}
+
+fn leave() -> ! {
+    // SAFETY: ends the child without running the application's exit handlers.
+    unsafe { libc::_exit(0) }
+}
+
+fn block_signals() {
+    let mut all = MaybeUninit::uninit();
+    // SAFETY: the first call fills the set that the second reads.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), std::ptr::null_mut());
+    }
+}
+
+/// Closes every other descriptor, and opens `/dev/null` as the standard three.
+fn keep_only(kept: RawFd) -> io::Result<()> {
+    let kept = kept as c_uint;
+    for (first, last) in [(0, kept - 1), (kept + 1, c_uint::MAX)] {
+        // SAFETY: the owners of these descriptors never run in the child.
+        if unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } != 0 {
+            let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1 << 20);
+            for descriptor in first..=last.min(limit as c_uint) {
+                // SAFETY: as above, for kernels before 5.9.
+                unsafe { libc::close(descriptor as RawFd) };
+            }
+        }
+    }
+    for _ in 0..3 {
+        std::mem::forget(open("/dev/null", OFlags::RDWR, Mode::empty())?);
+    }
+    Ok(())
+}

@@ -1,0 +1,165 @@
+//! The few calls and types of `libpmix` that we use, as its standard ABI lays them out.
+
+use std::ffi::{CStr, CString, c_char, c_int};
+use std::mem::ManuallyDrop;
+use std::path::PathBuf;
+use std::ptr::{null, null_mut};
+
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY, Symbol};
+
+const BOOL: u16 = 1;
+const STRING: u16 = 3;
+const GLOBAL_SCOPE: u8 = 3;
+const EVERY_RANK: u32 = u32::MAX - 1;
+
+#[repr(C)]
+struct Process {
+    namespace: [u8; 256],
+    rank: u32,
+}
+
+#[repr(C)]
+struct Value {
+    kind: u16,
+    data: Data,
+}
+
+#[repr(C)]
+union Data {
+    flag: bool,
+    string: *const c_char,
+    _largest: [usize; 3],
+}
+
+#[repr(C)]
+struct Info {
+    key: [u8; 512],
+    flags: u32,
+    value: Value,
+}
+
+impl Info {
+    fn switched_on(name: &str) -> Self {
+        let mut key = [0; 512];
+        key[..name.len()].copy_from_slice(name.as_bytes());
+        Self { key, flags: 0, value: Value { kind: BOOL, data: Data { flag: true } } }
+    }
+}
+
+/// Calls a function that returns a status, given each argument's type, which must match `pmix.h`.
+macro_rules! call {
+    ($pmix:expr, $name:ident($($argument:expr => $type:ty),*)) => {
+        $pmix
+            .function::<unsafe extern "C" fn($($type),*) -> c_int>(stringify!($name))
+            .and_then(|function| $pmix.check(stringify!($name), function($($argument),*)))
+    };
+}
+
+/// Never unloaded, since it starts threads.
+pub(super) struct Pmix(ManuallyDrop<Library>);
+
+impl Pmix {
+    /// Loads the first of `paths` that will.
+    pub(super) fn load(paths: &[PathBuf]) -> Result<Self, String> {
+        // SAFETY: libpmix has no initialiser with conditions. Its plugins need its symbols to be global.
+        let open = |path| unsafe { Library::open(Some(path), RTLD_LAZY | RTLD_GLOBAL) }.ok();
+        paths.iter().find_map(open).map(|library| Self(ManuallyDrop::new(library))).ok_or_else(
+            || {
+                format!(
+                    "the launcher speaks PMIx, but dlopen failed for {paths:?}: set PMIX_PREFIX or \
+                 LD_LIBRARY_PATH to where it is, or set NCCL_COMM_ID"
+                )
+            },
+        )
+    }
+
+    /// Takes `library` if the application is using it.
+    pub(super) fn if_started(library: Library) -> Option<Self> {
+        // SAFETY: this is the function's type, and it may be called at any time.
+        let started =
+            unsafe { library.get::<unsafe extern "C" fn() -> c_int>("PMIx_Initialized").ok()?() };
+        (started != 0).then(|| Self(ManuallyDrop::new(library)))
+    }
+
+    /// Returns what rank 0 brings as `value`. The library counts its users, so the application's MPI
+    /// keeps it after we finalize.
+    pub(super) fn share(&self, key: &str, value: Option<&str>) -> Result<String, String> {
+        let c_string = |text| CString::new(text).map_err(|error| error.to_string());
+        let (key, value) = (c_string(key)?, value.map(c_string).transpose()?);
+        let mut process = Process { namespace: [0; 256], rank: 0 };
+        // SAFETY: it fills `process`.
+        unsafe {
+            call!(self, PMIx_Init(&mut process => *mut Process, null() => *const Info, 0 => usize))
+        }?;
+        let shared = value
+            .map_or(Ok(()), |value| self.put(&key, &value))
+            .and_then(|()| self.fence(&Process { rank: EVERY_RANK, ..process }))
+            .and_then(|()| self.get(&Process { rank: 0, ..process }, &key));
+        // SAFETY: pairs with the init above.
+        let ended = unsafe { call!(self, PMIx_Finalize(null() => *const Info, 0 => usize)) };
+        shared.and_then(|value| ended.map(|()| value))
+    }
+
+    fn put(&self, key: &CStr, text: &CStr) -> Result<(), String> {
+        let (key, mut value) =
+            (key.as_ptr(), Value { kind: STRING, data: Data { string: text.as_ptr() } });
+        // SAFETY: it copies the key and the value.
+        unsafe {
+            call!(self, PMIx_Put(GLOBAL_SCOPE => u8, key => *const c_char, &mut value => *mut Value))?;
+            call!(self, PMIx_Commit())
+        }
+    }
+
+    fn fence(&self, job: &Process) -> Result<(), String> {
+        let info = &Info::switched_on("pmix.collect");
+        // SAFETY: it reads one process and one info.
+        unsafe {
+            call!(self, PMIx_Fence(job => *const Process, 1 => usize, info => *const Info, 1 => usize))
+        }
+    }
+
+    fn get(&self, owner: &Process, key: &CStr) -> Result<String, String> {
+        let mut found: *mut Value = null_mut();
+        // SAFETY: it reads the process and the key, and sets `found`.
+        unsafe {
+            call!(self, PMIx_Get(
+                owner => *const Process,
+                key.as_ptr() => *const c_char,
+                null() => *const Info,
+                0 => usize,
+                &mut found => *mut *mut Value
+            ))
+        }?;
+        // SAFETY: the value and its string come from `malloc` and are ours, and `kind` names the field.
+        unsafe {
+            let string =
+                found.as_ref().filter(|value| value.kind == STRING).map(|value| value.data.string);
+            let string =
+                string.filter(|string| !string.is_null()).ok_or("PMIx_Get found no string")?;
+            let text = CStr::from_ptr(string).to_string_lossy().into_owned();
+            libc::free(string.cast_mut().cast());
+            libc::free(found.cast());
+            Ok(text)
+        }
+    }
+
+    /// # Safety
+    /// `T` is the function's type.
+    unsafe fn function<T>(&self, name: &str) -> Result<Symbol<T>, String> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.get(name) }.map_err(|_| format!("libpmix has no {name}"))
+    }
+
+    fn check(&self, call: &str, code: c_int) -> Result<(), String> {
+        if code == 0 {
+            return Ok(());
+        }
+        // SAFETY: this is the function's type, and it returns a static string for any code.
+        let name = unsafe {
+            let name =
+                self.function::<unsafe extern "C" fn(c_int) -> *const c_char>("PMIx_Error_string");
+            name.map(|name| CStr::from_ptr(name(code)).to_string_lossy())
+        };
+        Err(format!("{call} failed with code {code} ({})", name.unwrap_or_default()))
+    }
+}

@@ -1,0 +1,117 @@
+//! A socket whose waits can be broken off. It raises no SIGPIPE, and leaves the socket's flags alone,
+//! since the application's MPI may share it.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use allring_plan::{ErrorKind, Fault};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags, recv, send};
+
+use crate::Patience;
+use crate::patience::SLICE;
+
+const LONGEST_LINE: usize = 4096;
+
+/// Each method takes the `call` that its errors name.
+pub(crate) struct Stream {
+    socket: OwnedFd,
+    received: Vec<u8>,
+}
+
+impl Stream {
+    pub(crate) fn new(socket: impl Into<OwnedFd>) -> Self {
+        Self { socket: socket.into(), received: Vec::new() }
+    }
+
+    pub(crate) fn write(
+        &self,
+        bytes: &[u8],
+        call: &str,
+        patience: &Patience<'_>,
+    ) -> Result<(), Fault> {
+        send_all(&self.socket, bytes, call, patience)
+    }
+
+    pub(crate) fn read<const N: usize>(
+        &mut self,
+        call: &str,
+        patience: &Patience<'_>,
+    ) -> Result<[u8; N], Fault> {
+        loop {
+            if let Some(&bytes) = self.received.first_chunk() {
+                self.received.drain(..N);
+                return Ok(bytes);
+            }
+            self.receive_more(call, patience)?;
+        }
+    }
+
+    pub(crate) fn read_line(
+        &mut self,
+        call: &str,
+        patience: &Patience<'_>,
+    ) -> Result<String, Fault> {
+        loop {
+            if let Some(end) = self.received.iter().position(|&byte| byte == b'\n') {
+                let line = String::from_utf8_lossy(&self.received[..end]).into_owned();
+                self.received.drain(..=end);
+                return Ok(line);
+            }
+            if self.received.len() > LONGEST_LINE {
+                return Err(unexpected(call, "an endless line"));
+            }
+            self.receive_more(call, patience)?;
+        }
+    }
+
+    fn receive_more(&mut self, call: &str, patience: &Patience<'_>) -> Result<(), Fault> {
+        let mut buffer = [0; 1024];
+        match recv(&self.socket, &mut buffer, RecvFlags::DONTWAIT) {
+            Ok((0, _)) => return Err(Fault::system(call, "the other end closed the connection")),
+            Ok((count, _)) => self.received.extend(&buffer[..count]),
+            Err(error) => wait_after(error, &self.socket, PollFlags::IN, call, patience)?,
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn send_all(
+    socket: &impl AsFd,
+    mut bytes: &[u8],
+    call: &str,
+    patience: &Patience<'_>,
+) -> Result<(), Fault> {
+    while !bytes.is_empty() {
+        match send(socket, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
+            Ok(sent) => bytes = &bytes[sent..],
+            Err(error) => wait_after(error, socket, PollFlags::OUT, call, patience)?,
+        }
+    }
+    Ok(())
+}
+
+fn wait_after(
+    error: Errno,
+    socket: &impl AsFd,
+    wanted: PollFlags,
+    call: &str,
+    patience: &Patience<'_>,
+) -> Result<(), Fault> {
+    if ![Errno::AGAIN, Errno::INTR].contains(&error) {
+        return Err(Fault::system(call, io::Error::from(error)));
+    }
+    patience.check(call)?;
+    is_ready(socket, wanted, SLICE);
+    Ok(())
+}
+
+pub(crate) fn is_ready(socket: &impl AsFd, wanted: PollFlags, within: Duration) -> bool {
+    poll(&mut [PollFd::new(socket, wanted)], within.try_into().ok().as_ref()) == Ok(1)
+}
+
+pub(crate) fn unexpected(call: &str, reply: impl std::fmt::Display) -> Fault {
+    Fault::new(ErrorKind::Protocol, format!("{call} was answered with {reply}"))
+}

@@ -1,0 +1,107 @@
+//! What workers and the aggregator say over their authenticated connection. A job lasts as long as all its
+//! workers' connections do.
+
+use allring_control::secret::Secret;
+use allring_plan::{DataType, Keyword, Operator};
+use serde::{Deserialize, Serialize};
+
+use crate::packet::FIXED_PAYLOADS;
+
+pub const MOST_WORKERS: usize = u128::BITS as usize;
+pub(crate) const MOST_SLOTS: u32 = 2048;
+/// A jumbo frame. Only loopback takes more.
+pub(crate) const LONGEST_DATAGRAM: usize = 9000;
+
+/// What travels in a job's packets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Mode {
+    /// The call's own elements, combined in the fixed order.
+    #[default]
+    Exact,
+    /// 32-bit fixed point, in SwitchML's layout.
+    SwitchMl,
+}
+
+impl Keyword for Mode {
+    const ALL: &[Self] = &[Self::Exact, Self::SwitchMl];
+
+    fn name(self) -> &'static str {
+        ["exact", "switchml"][self as usize]
+    }
+}
+
+impl Mode {
+    pub fn supports(self, data_type: DataType, operator: Operator) -> bool {
+        self == Self::Exact
+            || match data_type {
+                DataType::F32 => {
+                    matches!(operator, Operator::Sum | Operator::Avg | Operator::PreMulSum)
+                }
+                DataType::I32 | DataType::U32 => {
+                    matches!(operator, Operator::Sum | Operator::PreMulSum)
+                }
+                _ => false,
+            }
+    }
+}
+
+/// What all of a job's workers must say alike.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Application {
+    /// Tells it from other jobs.
+    pub job: u64,
+    pub workers: usize,
+    /// What an average is divided by. A worker may stand for several ranks.
+    pub ranks: usize,
+    pub mode: Mode,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Join {
+    pub application: Application,
+    pub worker: usize,
+    /// Its UDP socket is on the same address as this connection.
+    pub port: u16,
+    /// The longest datagram that its path takes.
+    pub datagram: usize,
+}
+
+/// What a job has been given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Terms {
+    pub application: Application,
+    /// In each packet, so that those of another job are never taken for this one's.
+    pub token: u32,
+    /// A power of two.
+    pub slots: u32,
+    /// The most bytes of values in a packet.
+    pub payload: usize,
+    /// The most packets that a worker may have in flight.
+    pub window: u32,
+}
+
+impl Terms {
+    /// Whether a worker can go by terms that it has been sent.
+    pub(crate) fn are_sound_for(&self, application: Application) -> bool {
+        let payload_fits = match application.mode {
+            Mode::Exact => (8..=LONGEST_DATAGRAM).contains(&self.payload),
+            Mode::SwitchMl => FIXED_PAYLOADS.iter().any(|known| known.1 == self.payload),
+        };
+        self.application == application
+            && self.slots.is_power_of_two()
+            && self.slots <= MOST_SLOTS
+            && payload_fits
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Reply {
+    /// Sent now and then, with the workers that have yet to join.
+    Waiting(Vec<usize>),
+    Admitted(Terms),
+    Refused(String),
+}
+
+pub(crate) fn secret(key: Option<&str>) -> Secret {
+    Secret::from_passphrase(key.unwrap_or_default())
+}

@@ -1,0 +1,100 @@
+//! The aggregator: a thread that admits jobs, one that serves their packets, and one for the metrics.
+
+mod desk;
+mod metrics;
+mod traffic;
+
+use std::collections::HashMap;
+use std::io;
+use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::sync::{Arc, Mutex};
+
+use allring_control::connection::{listen_on_some, local_address};
+use allring_control::switchboard::Switchboard;
+use allring_plan::Fault;
+use desk::Desk;
+use metrics::Metrics;
+
+use crate::admission::secret;
+use crate::udp::Socket;
+use crate::{Pool, Train};
+
+const BUFFER: usize = 32 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// Bytes for all jobs' slots.
+    pub memory: usize,
+    pub jobs: usize,
+}
+
+/// An admitted job.
+struct Job {
+    pool: Pool,
+    /// Each worker's address, and ours as that worker knows it.
+    workers: Vec<(SocketAddr, IpAddr)>,
+    results: Train,
+}
+
+#[derive(Default)]
+struct Floor {
+    jobs: HashMap<u64, Job>,
+    /// The job and the worker at each address.
+    senders: HashMap<SocketAddr, (u64, usize)>,
+    metrics: Metrics,
+}
+
+pub struct Aggregator {
+    address: SocketAddr,
+    socket: Socket,
+    desk: Desk,
+    floor: Arc<Mutex<Floor>>,
+}
+
+impl Aggregator {
+    /// Listens on one port for both TCP and UDP. Port 0 picks one.
+    pub fn bind(address: SocketAddr, key: Option<&str>, limits: Limits) -> Result<Self, Fault> {
+        let failed = |error| Fault::system(format_args!("listening on {address}"), error);
+        let mut attempts = if address.port() == 0 { 16 } else { 1 };
+        loop {
+            let listeners = listen_on_some(&[address])?;
+            let address = local_address(&listeners[0]).map_err(failed)?;
+            attempts -= 1;
+            let socket = match Socket::bind(address, BUFFER) {
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse && attempts > 0 => continue,
+                other => other.map_err(failed)?,
+            };
+            let (board, _) = Switchboard::new(secret(key), listeners).map_err(failed)?;
+            let floor = Arc::<Mutex<Floor>>::default();
+            let desk = Desk::new(board, Arc::clone(&floor), limits, socket.capacity);
+            return Ok(Self { address, socket, desk, floor });
+        }
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Answers Prometheus over HTTP from now on, and returns the address.
+    pub fn serve_metrics(&self, address: SocketAddr) -> Result<SocketAddr, Fault> {
+        let floor = Arc::clone(&self.floor);
+        let start = || {
+            let listener = TcpListener::bind(address)?;
+            let bound = listener.local_addr()?;
+            std::thread::Builder::new()
+                .name("allring-metrics".into())
+                .spawn(move || metrics::serve(&listener, &floor))?;
+            io::Result::Ok(bound)
+        };
+        start().map_err(|error| Fault::system(format_args!("serving metrics on {address}"), error))
+    }
+
+    /// Serves for ever, unless it cannot start.
+    pub fn run(self) -> Fault {
+        let Self { socket, desk, floor, .. } = self;
+        match std::thread::Builder::new().name("allring-admit".into()).spawn(|| desk.run()) {
+            Ok(_) => traffic::serve(&socket, &floor),
+            Err(error) => Fault::system("starting a thread", error),
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! The aggregator's packet loop.
+
+use std::sync::Mutex;
+
+use allring_control::lock;
+use rustix::event::{PollFd, PollFlags, poll};
+
+use super::Floor;
+use crate::udp::{Inbox, Socket};
+use crate::{Answer, Train};
+
+/// Results wait for this many receives at most, so that they go out in longer runs.
+const RECEIVES_PER_SEND: usize = 4;
+
+pub(super) fn serve(socket: &Socket, floor: &Mutex<Floor>) -> ! {
+    let (mut inbox, mut answers, mut busy) = (Inbox::new(), Train::default(), Vec::new());
+    loop {
+        // Whatever ends the wait, there is no harm in looking.
+        let _ = poll(&mut [PollFd::from_borrowed_fd(socket.descriptor(), PollFlags::IN)], None);
+        let Floor { jobs, senders, metrics } = &mut *lock(floor);
+        let mut receive = || {
+            socket.receive(&mut inbox, |sender, packets| {
+                let Some((id, worker, job)) = senders
+                    .get(&sender)
+                    .and_then(|&(id, worker)| Some((id, worker, jobs.get_mut(&id)?)))
+                else {
+                    metrics.foreign += packets.len() as u64;
+                    return;
+                };
+                for packet in packets {
+                    metrics.received_bytes += packet.len() as u64;
+                    match job.pool.receive(worker, packet) {
+                        Answer::Counted => metrics.contributions += 1,
+                        Answer::ToAll(result) => {
+                            metrics.contributions += 1;
+                            metrics.results += 1;
+                            busy.extend(job.results.is_empty().then_some(id));
+                            job.results.add(|bytes| bytes.extend_from_slice(result));
+                        }
+                        Answer::ToSender(answer) => {
+                            answers.add(|bytes| bytes.extend_from_slice(answer))
+                        }
+                        Answer::Stale => metrics.stale += 1,
+                        Answer::Refused => metrics.refused += 1,
+                    }
+                }
+                metrics.repeats += answers.len() as u64;
+                metrics.unsent += (answers.len()
+                    - socket.send(&answers, 0, sender, Some(job.workers[worker].1)))
+                    as u64;
+                answers.clear();
+            })
+        };
+        (0..RECEIVES_PER_SEND).all(|_| receive());
+        for id in busy.drain(..) {
+            let Some(job) = jobs.get_mut(&id) else { continue };
+            for &(worker, ours) in &job.workers {
+                metrics.unsent +=
+                    (job.results.len() - socket.send(&job.results, 0, worker, Some(ours))) as u64;
+            }
+            job.results.clear();
+        }
+    }
+}

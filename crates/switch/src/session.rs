@@ -1,0 +1,229 @@
+//! A worker on the network. Nothing here blocks.
+
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use allring_control::approach::Approach;
+use allring_control::connection::{Connection, local_address};
+use allring_control::secret::Secret;
+use allring_control::wire::{Purpose, decode, encode};
+use allring_transport::{Direction, Interest};
+use rustix::net::sockopt;
+
+use crate::admission::{Join, Reply, secret};
+use crate::packet::HEADER;
+use crate::udp::{Inbox, Socket, packets_in};
+use crate::{Application, Task, Terms, Train, Worker};
+
+/// How long the aggregator may be silent before the job is admitted.
+const SILENCE: Duration = Duration::from_secs(3);
+const BUFFER: usize = 2 << 20;
+/// How often a worker that is waiting looks whether its connection has closed.
+const LOOK_EVERY: Duration = Duration::from_millis(5);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    Done,
+    Moved,
+    Stuck,
+}
+
+struct Line {
+    connection: Connection,
+    socket: Socket,
+    address: SocketAddr,
+}
+
+/// Dropping it ends the job at the aggregator, so all its workers must be known to have finished first.
+pub struct Session {
+    application: Application,
+    index: usize,
+    secret: Secret,
+    approaches: Vec<Approach>,
+    line: Option<Line>,
+    worker: Option<Worker>,
+    /// A task that waits for the job to be admitted, and the workers that that waits for.
+    queued: Option<Task>,
+    absent: Vec<usize>,
+    start: Instant,
+    /// When the connection was last heard from, and once the job is admitted, looked at.
+    heard: Duration,
+    inbox: Inbox,
+    train: Train,
+    sent: usize,
+}
+
+impl Session {
+    /// It connects as it is polled. `index` is this worker's.
+    pub fn new(
+        addresses: &[SocketAddr],
+        key: Option<&str>,
+        application: Application,
+        index: usize,
+    ) -> Self {
+        let (line, worker, queued, absent, heard, train) = Default::default();
+        let approaches = addresses.iter().copied().map(Approach::new).collect();
+        Self {
+            application,
+            index,
+            secret: secret(key),
+            approaches,
+            line,
+            worker,
+            queued,
+            absent,
+            start: Instant::now(),
+            heard,
+            inbox: Inbox::new(),
+            train,
+            sent: 0,
+        }
+    }
+
+    /// As [`Worker::begin`].
+    ///
+    /// # Safety
+    /// The same, with this session for the worker.
+    pub unsafe fn begin(&mut self, task: Task) {
+        self.queued = Some(task);
+    }
+
+    /// `Done` means that the job is admitted and has no task under way. An error is final, and says why the
+    /// aggregator cannot be used.
+    pub fn poll(&mut self) -> Result<Progress, String> {
+        let now = self.start.elapsed();
+        if self.worker.is_none() {
+            self.join(now)?;
+        }
+        let (Some(line), Some(worker)) = (&mut self.line, &mut self.worker) else {
+            return Ok(Progress::Stuck);
+        };
+        if let Some(task) = self.queued.take() {
+            // SAFETY: `begin`'s caller vouches for the task.
+            unsafe { worker.begin(task, now) };
+        }
+        let mut moved = false;
+        let more = line.socket.receive(&mut self.inbox, |_, packets| {
+            packets.for_each(|packet| moved |= worker.receive(packet, now))
+        });
+        if worker.is_done() {
+            return Ok(Progress::Done);
+        }
+        if self.sent == self.train.len() {
+            self.train.clear();
+            self.sent = 0;
+            worker.transmit(now, &mut self.train);
+        }
+        self.sent = line.socket.send(&self.train, self.sent, line.address, None);
+        if !moved && now >= self.heard + LOOK_EVERY {
+            self.heard = now;
+            line.read()?;
+        }
+        worker
+            .failure()
+            .map_or(Ok(if moved || more { Progress::Moved } else { Progress::Stuck }), |why| {
+                Err(why.into())
+            })
+    }
+
+    fn join(&mut self, now: Duration) -> Result<(), String> {
+        if self.line.is_none() {
+            let proven = |approach: &mut Approach| {
+                Some((approach.poll(self.secret, Purpose::Aggregator)?, approach.address))
+            };
+            if let Some((connection, address)) = self.approaches.iter_mut().find_map(proven) {
+                self.line = Some(
+                    self.apply(connection, address)
+                        .map_err(|error| format!("opening a UDP socket: {error}"))?,
+                );
+                self.approaches.clear();
+                self.heard = now;
+            } else if let Some(errors) = self
+                .approaches
+                .iter()
+                .map(|approach| approach.error.as_ref())
+                .collect::<Option<Vec<_>>>()
+            {
+                let denied =
+                    errors.iter().any(|error| error.kind() == std::io::ErrorKind::PermissionDenied);
+                return Err(if denied {
+                    "it has another ALLRING_SWITCH_KEY".into()
+                } else {
+                    errors.first().map_or("it has no address".into(), ToString::to_string)
+                });
+            }
+        }
+        while let Some(line) = &mut self.line
+            && self.worker.is_none()
+            && let Some(reply) = line.read()?
+        {
+            self.heard = now;
+            match reply {
+                Reply::Waiting(absent) => self.absent = absent,
+                Reply::Admitted(terms) if terms.are_sound_for(self.application) => {
+                    let window =
+                        terms.window.min(packets_in(line.socket.capacity, HEADER + terms.payload));
+                    self.worker = Some(Worker::new(Terms { window, ..terms }));
+                }
+                Reply::Admitted(_) => return Err("it offered terms that cannot be used".into()),
+                Reply::Refused(why) => return Err(format!("it refused the job: {why}")),
+            }
+        }
+        if now > self.heard + SILENCE { Err("it does not answer".into()) } else { Ok(()) }
+    }
+
+    fn apply(&self, mut connection: Connection, address: SocketAddr) -> std::io::Result<Line> {
+        let socket =
+            Socket::bind(SocketAddr::new(local_address(connection.socket())?.ip(), 0), BUFFER)?;
+        socket.inner().connect(address)?;
+        let (mtu, headers) = match address {
+            SocketAddr::V4(_) => (sockopt::ip_mtu(socket.inner())?, 28),
+            SocketAddr::V6(_) => (sockopt::ipv6_mtu(socket.inner())?, 48),
+        };
+        let (port, datagram) =
+            (socket.inner().local_addr()?.port(), (mtu as usize).saturating_sub(headers));
+        connection.trust();
+        connection.send(
+            &encode(&Join { application: self.application, worker: self.index, port, datagram }),
+            None,
+        );
+        Ok(Line { connection, socket, address })
+    }
+
+    /// The workers that the aggregator last said it was waiting for.
+    pub fn awaited(&self) -> Vec<usize> {
+        let all = self
+            .worker
+            .as_ref()
+            .map_or_else(|| self.absent.clone(), |worker| worker.awaited().into_iter().collect());
+        all.into_iter().filter(|&worker| worker < self.application.workers).collect()
+    }
+
+    /// Sets `interest` to end a sleep when there is something to do. Timers also need a poll every few milliseconds.
+    pub fn watch(&self, interest: &mut Interest) {
+        match &self.line {
+            Some(line) if self.worker.is_none() => {
+                interest.add_socket(line.connection.socket().as_fd(), Direction::Receive)
+            }
+            Some(line) => {
+                interest.add_socket(line.socket.descriptor(), Direction::Receive);
+                if self.sent < self.train.len() {
+                    interest.add_socket(line.socket.descriptor(), Direction::Send);
+                }
+            }
+            None => {}
+        }
+        interest.add_silent();
+    }
+}
+
+impl Line {
+    fn read(&mut self) -> Result<Option<Reply>, String> {
+        self.connection.flush();
+        let frame = self.connection.receive().map_err(|_| "it has ended, or has ended the job")?;
+        frame
+            .map(|frame| decode(&frame.bytes).map_err(|error| format!("it sent {error}")))
+            .transpose()
+    }
+}

@@ -1,0 +1,199 @@
+//! A worker's side of a job: it cuts each task into packets, and stores the results.
+
+use std::time::Duration;
+
+use allring_plan::{DataType, Operator};
+
+use crate::packet::{Body, Label, Packet, place};
+use crate::window::{Action, Window};
+use crate::{Mode, Terms, Train, fixed_point};
+
+/// In fixed point, a packet carries the exponent of the block that is sent this many packets later.
+const EXPONENT_LEAD: usize = 512;
+
+/// One all-reduce.
+#[derive(Clone, Copy)]
+pub struct Task {
+    pub label: Label,
+    pub input: *const u8,
+    /// It may be the input if the values are not wide.
+    pub output: *mut u8,
+    pub count: usize,
+}
+
+// SAFETY: whoever begins a task vouches for its buffers on any thread.
+unsafe impl Send for Task {}
+
+struct Stream {
+    task: Task,
+    /// The number of its first packet.
+    first: u32,
+    /// Values in a full packet.
+    each: usize,
+    /// Packets that carry only exponents, and the exponents that have been agreed, by block.
+    lead: usize,
+    exponents: Vec<[i8; 2]>,
+}
+
+impl Stream {
+    /// The start and length in bytes of a block of values of `size` bytes. Past the end it is empty.
+    fn extent(&self, block: usize, size: usize) -> (usize, usize) {
+        let start = (block * self.each).min(self.task.count);
+        (start * size, (self.task.count - start).min(self.each) * size)
+    }
+
+    fn input(&self, block: usize) -> &[u8] {
+        let Label { data_type, wide, .. } = self.task.label;
+        let (start, len) =
+            self.extent(block, if wide { data_type.accumulator() } else { data_type }.size());
+        // SAFETY: the extent is within the input, and no result is stored while this is borrowed.
+        unsafe { std::slice::from_raw_parts(self.task.input.add(start), len) }
+    }
+
+    fn output(&mut self, block: usize) -> &mut [u8] {
+        let (start, len) = self.extent(block, self.task.label.data_type.size());
+        // SAFETY: the extent is within the output, and the input is not borrowed meanwhile.
+        unsafe { std::slice::from_raw_parts_mut(self.task.output.add(start), len) }
+    }
+}
+
+pub struct Worker {
+    terms: Terms,
+    window: Window,
+    /// The number of the next task's first packet.
+    next: u32,
+    stream: Option<Stream>,
+    /// The worker that the aggregator last said it was waiting for.
+    awaited: Option<usize>,
+    values: Vec<u8>,
+}
+
+impl Worker {
+    pub fn new(terms: Terms) -> Self {
+        let window = Window::new(terms.slots, terms.window);
+        Self { terms, window, next: 0, stream: None, awaited: None, values: vec![0; terms.payload] }
+    }
+
+    /// Starts a task that is not empty, once the last is done. In fixed point it must be of `f32`, `i32` or `u32`.
+    ///
+    /// # Safety
+    /// Until the task is done or the worker dropped, its buffers must be valid, and used by nothing else.
+    pub unsafe fn begin(&mut self, task: Task, now: Duration) {
+        let Label { data_type, wide, .. } = task.label;
+        let each =
+            self.terms.payload / if wide { data_type.accumulator() } else { data_type }.size();
+        let blocks = task.count.div_ceil(each);
+        let scaled = self.terms.application.mode == Mode::SwitchMl && data_type == DataType::F32;
+        let lead = scaled.then(|| blocks.min(EXPONENT_LEAD).min(self.terms.slots as usize));
+        let packets = blocks + lead.unwrap_or(0);
+        self.window.begin(packets, lead, now);
+        let exponents = vec![[0; 2]; if scaled { blocks } else { 0 }];
+        self.stream =
+            Some(Stream { task, first: self.next, each, lead: lead.unwrap_or(0), exponents });
+        self.next = self.next.wrapping_add(packets as u32);
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.window.is_done()
+    }
+
+    /// Why the aggregator must be given up, if it must.
+    pub fn failure(&self) -> Option<&'static str> {
+        self.window.failure()
+    }
+
+    pub fn awaited(&self) -> Option<usize> {
+        self.awaited
+    }
+
+    /// How many packets it lets itself have in flight.
+    pub fn window(&self) -> u32 {
+        self.window.size()
+    }
+
+    /// Adds the packets that are due to `train`. Call it after `receive`, and every few milliseconds.
+    pub fn transmit(&mut self, now: Duration, train: &mut Train) {
+        let (Terms { token, slots, application, .. }, Some(stream)) = (self.terms, &self.stream)
+        else {
+            return;
+        };
+        while let Some(action @ (Action::Send(index) | Action::Query(index))) =
+            self.window.next_action(now)
+        {
+            let number = stream.first.wrapping_add(index as u32);
+            // A switch cannot be queried, so in its layout a packet is simply sent again.
+            let body = match (action, application.mode) {
+                (Action::Query(_), Mode::Exact) => Body::Query,
+                (_, Mode::Exact) => Body::Values(stream.task.label, stream.input(index)),
+                (_, Mode::SwitchMl) => {
+                    self.values.fill(0);
+                    match index.checked_sub(stream.lead) {
+                        _ if stream.lead == 0 => {
+                            fixed_point::swap(stream.input(index), &mut self.values)
+                        }
+                        Some(block) => {
+                            let scale =
+                                fixed_point::scale(stream.exponents[block], application.workers);
+                            fixed_point::encode(stream.input(block), scale, &mut self.values);
+                        }
+                        None => {}
+                    }
+                    let exponents = if stream.lead == 0 {
+                        [0; 2]
+                    } else {
+                        fixed_point::exponents(stream.input(index))
+                    };
+                    Body::Fixed { place: place(number, slots), exponents, values: &self.values }
+                }
+            };
+            train.add(|bytes| Packet { token, number, body }.write(bytes));
+        }
+    }
+
+    /// Returns whether the packet was a new result.
+    pub fn receive(&mut self, bytes: &[u8], now: Duration) -> bool {
+        let Terms { token, payload, application, .. } = self.terms;
+        let packet = Packet::parse(bytes).filter(|packet| packet.has_token(token));
+        let (Some(Packet { number, body, .. }), Some(stream)) = (packet, &mut self.stream) else {
+            return false;
+        };
+        let index = number.wrapping_sub(stream.first) as usize;
+        match (body, application.mode) {
+            _ if !self.window.awaits(index) => return false,
+            (Body::Values(label, values), Mode::Exact)
+                if label == stream.task.label && values.len() == stream.output(index).len() =>
+            {
+                stream.output(index).copy_from_slice(values)
+            }
+            (Body::Fixed { values, .. }, Mode::SwitchMl)
+                if values.len() == payload && stream.lead == 0 =>
+            {
+                fixed_point::swap(values, stream.output(index))
+            }
+            (Body::Fixed { values, exponents, .. }, Mode::SwitchMl) if values.len() == payload => {
+                if let Some(agreed) = stream.exponents.get_mut(index) {
+                    *agreed = exponents;
+                }
+                if let Some(block) = index.checked_sub(stream.lead) {
+                    let divisor = if stream.task.label.operator == Operator::Avg {
+                        application.ranks
+                    } else {
+                        1
+                    };
+                    let scale = fixed_point::scale(stream.exponents[block], application.workers);
+                    fixed_point::decode(values, scale * divisor as f64, stream.output(block));
+                }
+            }
+            (Body::Resend | Body::Pending(_), _) => {
+                self.awaited =
+                    if let Body::Pending(worker) = body { Some(worker.into()) } else { None };
+                self.window.take_report(index, body == Body::Resend, now);
+                return false;
+            }
+            _ => return false,
+        }
+        self.awaited = None;
+        self.window.take_result(index, now);
+        true
+    }
+}
