@@ -1,0 +1,103 @@
+"""One rank of a job on one host. It takes the steps that its arguments name, and prints "ok"."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import allring
+import numpy as np
+
+RANK_NAMES = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"]
+RANK = next(int(os.environ[name]) for name in RANK_NAMES if name in os.environ)
+LOOPBACK = {"0100007F", "00000000000000000000000001000000"}
+LISTENING = "0A"
+
+
+def listening_addresses() -> dict[str, str]:
+    """This process's TCP listeners, by inode."""
+    files = {os.path.basename(os.path.realpath(file)) for file in Path("/proc/self/fd").iterdir()}
+    lines = [line for table in Path("/proc/self/net").glob("tcp*") for line in table.open()]
+    return {
+        row[9]: row[1].split(":")[0]
+        for row in map(str.split, lines)
+        if row[3] == LISTENING and f"socket:[{row[9]}]" in files
+    }
+
+
+def check_new_listeners(before: dict[str, str]) -> None:
+    new = {address for inode, address in listening_addresses().items() if inode not in before}
+    assert new and new <= LOOPBACK, new
+
+
+def join() -> None:
+    before = listening_addresses()
+    with allring.Communicator.from_env() as comm:
+        check_new_listeners(before)
+        total = np.array([comm.rank + 1])
+        comm.all_reduce(total)
+        assert (comm.rank, total[0]) == (RANK, comm.size * (comm.size + 1) // 2)
+
+
+def make_id() -> None:
+    before = listening_addresses()
+    allring.unique_id()
+    check_new_listeners(before)
+
+
+def interrupt() -> None:
+    """Ctrl-C reaches ranks that wait for rank 0, which comes late and finds them gone."""
+    if RANK == 0:
+        time.sleep(1.5)
+        with contextlib.suppress(allring.Error):
+            allring.Communicator.from_env(timeout=0.5)
+        return
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.5)
+    try:
+        allring.Communicator.from_env()
+    except KeyboardInterrupt:
+        return
+    sys.exit("init was not interrupted")
+
+
+def linger() -> None:
+    """Rank 0 outlives the others, and the launcher must let it."""
+    time.sleep(1 if RANK == 0 else 0)
+
+
+def fail_once() -> None:
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        sys.exit(1)
+
+
+def late_on_restart() -> None:
+    """The other ranks ask while the store holds only the last attempt's id."""
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] != "0":
+        linger()
+
+
+@functools.cache
+def mpi() -> ctypes.CDLL:
+    return ctypes.CDLL(os.environ["MPI_STEPS"])
+
+
+def mpi_init() -> None:
+    assert mpi().init() == 0
+
+
+def mpi_use() -> None:
+    assert mpi().count_ranks() > 1
+
+
+def mpi_finalize() -> None:
+    assert mpi().finalize() == 0
+
+
+for step in sys.argv[1:]:
+    globals()[step]()
+os.write(1, f"rank {RANK} ok\n".encode())
