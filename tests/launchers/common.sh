@@ -63,6 +63,8 @@ check_with_mpi() {
     mpi_init join mpi_use join mpi_finalize
   expect "$1: MPI_Init after us" success "rank 0 ok" "${@:2}" "${rank[@]}" \
     join join mpi_init mpi_use join mpi_use mpi_finalize
+  expect "$1: MPI_Finalize before us" failure "MPI_Finalize has closed" "${@:2}" "${rank[@]}" \
+    mpi_init mpi_finalize join
   expect "$1: allring_mpi.h" success "rank 0 ok" "${@:2}" "$work/mpi_header"
 }
 

@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 
+use allring_plan::{ErrorKind, Fault};
 use libloading::os::unix::Library;
 
 use crate::libraries;
@@ -10,8 +11,13 @@ pub(crate) fn was_initialized() -> bool {
     flag("MPI_Initialized")
 }
 
-pub(crate) fn was_finalized() -> bool {
-    flag("MPI_Finalized")
+pub(crate) fn check_not_finalized() -> Result<(), Fault> {
+    if flag("MPI_Finalized") {
+        let text = "MPI_Finalize has closed the launcher's channel: make the communicator before it, \
+                    or set NCCL_COMM_ID";
+        return Err(Fault::new(ErrorKind::Configuration, text));
+    }
+    Ok(())
 }
 
 fn flag(function: &str) -> bool {

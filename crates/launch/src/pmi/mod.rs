@@ -34,7 +34,10 @@ pub(crate) fn share(
     id: Option<&Id>,
     patience: &Patience<'_>,
 ) -> Result<Id, Fault> {
-    check_usable(slurm)?;
+    mpi::check_not_finalized()?;
+    if slurm {
+        check_no_pmi_2()?;
+    }
     let mut session = lock(&SESSION);
     let Session { client, barriers, .. } = match &mut *session {
         Some(session) => session,
@@ -57,15 +60,14 @@ pub(crate) fn share(
     hex::decode(&value).ok_or_else(|| unexpected("PMI get", "a value that is no id"))
 }
 
-fn check_usable(slurm: bool) -> Result<(), Fault> {
-    let problem = if mpi::was_finalized() {
-        "MPI_Finalize has closed the launcher's channel: make the communicator before it"
-    } else if slurm && !libraries::mapped("self", "libpmi2.").is_empty() {
-        "the application's libpmi2 needs srun's channel for itself: hand a unique id around with MPI"
-    } else {
-        return Ok(());
-    };
-    Err(Fault::new(ErrorKind::Configuration, format!("{problem}, or set NCCL_COMM_ID")))
+/// Slurm speaks one version of PMI with all tasks.
+fn check_no_pmi_2() -> Result<(), Fault> {
+    if !libraries::mapped("self", "libpmi2.").is_empty() {
+        let text = "the application's libpmi2 needs srun's channel for itself: hand a unique id \
+                    around with MPI, or set NCCL_COMM_ID";
+        return Err(Fault::new(ErrorKind::Configuration, text));
+    }
+    Ok(())
 }
 
 fn open(descriptor: RawFd, slurm: bool) -> Result<Session, Fault> {

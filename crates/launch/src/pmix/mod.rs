@@ -18,7 +18,7 @@ use library::Pmix;
 use rustix::process::getppid;
 
 use crate::stream::{Stream, send_all};
-use crate::{Id, Patience, hex, libraries, lock};
+use crate::{Id, Patience, hex, libraries, lock, mpi};
 
 const LIBRARY: &str = "libpmix.so.2";
 const CALL: &str = "PMIx_Fence, which every rank must reach";
@@ -40,6 +40,7 @@ static SESSION: Mutex<Session> = Mutex::new(Session { unfinished: None, workers:
 
 /// Rank 0 brings the id, and every rank leaves with it.
 pub(crate) fn share(id: Option<&Id>, patience: &Patience<'_>) -> Result<Id, Fault> {
+    mpi::check_not_finalized()?;
     let mut session = lock(&SESSION);
     session.await_report(patience)?;
     let key = format!("allring-{}", session.workers);
