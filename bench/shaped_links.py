@@ -10,7 +10,9 @@ import os
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 
 import allring.torch  # noqa: F401
 import torch
@@ -22,24 +24,40 @@ BYTES, RATE, ROUNDS, CALLS = 16 << 20, 1e9 / 8, 5, 3
 SHAPES = [(4, 1), (3, 3)]
 
 
-def seconds_per_call(data: torch.Tensor, group: dist.ProcessGroup) -> float:
+def seconds_per_call(data: torch.Tensor, group: dist.ProcessGroup, calls: int = CALLS) -> float:
     dist.all_reduce(data, group=group)
     dist.barrier()
     start = time.perf_counter()
-    for _ in range(CALLS):
+    for _ in range(calls):
         dist.all_reduce(data, group=group)
     dist.barrier()
-    return (time.perf_counter() - start) / CALLS
+    return (time.perf_counter() - start) / calls
 
 
-def be_rank(rank: int, hosts: int, each: int) -> None:
-    with open(f"/run/netns/{PREFIX}{rank // each}") as namespace:
+def join_on_host(host: int, rank: int, size: int) -> None:
+    with open(f"/run/netns/{PREFIX}{host}") as namespace:
         os.setns(namespace, os.CLONE_NEWNET)
     os.environ.update(GLOO_SOCKET_IFNAME="eth0", NCCL_SOCKET_IFNAME="eth0")
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     torch.set_num_threads(1)
-    store = f"tcp://10.9.0.1:{29500 + each}"
-    dist.init_process_group("allring", store, timedelta(seconds=120), hosts * each, rank)
+    store = f"tcp://10.9.0.1:{29500 + size}"
+    dist.init_process_group("allring", store, timedelta(seconds=120), size, rank)
+
+
+def fork_ranks(size: int, body: Callable[[int], None]) -> None:
+    fork = multiprocessing.get_context("fork")
+    ranks = [fork.Process(target=body, args=(rank,), daemon=True) for rank in range(size)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join()
+        if process.exitcode != 0:
+            sys.exit("a rank failed")
+
+
+def be_rank(hosts: int, each: int, rank: int) -> None:
+    join_on_host(rank // each, rank, hosts * each)
+    # This makes Gloo's threads faster.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     groups = {backend: dist.new_group(backend=backend) for backend in ("allring", "gloo")}
     bound = 2 * (hosts - 1) / hosts * BYTES / RATE
     for dtype in (torch.float32, torch.bfloat16):
@@ -54,17 +72,9 @@ def be_rank(rank: int, hosts: int, each: int) -> None:
 
 
 def main() -> None:
-    fork = multiprocessing.get_context("fork")
     with network(max(hosts for hosts, _ in SHAPES)):
         for hosts, each in SHAPES:
-            arguments = [(rank, hosts, each) for rank in range(hosts * each)]
-            ranks = [fork.Process(target=be_rank, args=own, daemon=True) for own in arguments]
-            for process in ranks:
-                process.start()
-            for process in ranks:
-                process.join()
-                if process.exitcode != 0:
-                    sys.exit("a rank failed")
+            fork_ranks(hosts * each, partial(be_rank, hosts, each))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -15,6 +14,7 @@ from torch._C._distributed_c10d import Store
 from .. import _native
 from .._errors import DeadlineError, Error, InvalidArgumentError
 from ._courier import Courier
+from ._meeting import share_id
 from ._tensors import Finish, span
 from ._work import HostWork, StreamWork, Work, add_remedy
 
@@ -26,9 +26,6 @@ class Channel:
 
     def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
         self._seconds = timeout.total_seconds() or None
-        # A store can outlive a group, and a whole attempt of an elastic job.
-        prefix = f"allring/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{size}"
-        self._key = f"{prefix}/{store.add(f'{prefix}/joined/{rank}', 1)}"
         self._store, self._rank, self._size = store, rank, size
         self._host = self._join("host", None)
         self._cuda: tuple[_native.Communicator, torch.cuda.Stream] | None = None
@@ -38,10 +35,7 @@ class Channel:
         self._unfinished: WeakSet[HostWork] = WeakSet()
 
     def _join(self, name: str, device: int | None) -> _native.Communicator:
-        key = f"{self._key}/{name}"
-        if self._rank == 0:
-            self._store.set(key, _native.unique_id({}).hex())
-        id = bytes.fromhex(self._store.get(key).decode())
+        id = share_id(self._store, f"allring/{name}", self._rank, self._size, self._seconds)
         options = {"timeout": self._seconds, "cuda_device": device}
         return _native.Communicator(id, self._rank, self._size, options)
 

@@ -77,6 +77,12 @@ impl Stall {
         }
     }
 
+    /// Ranks that wait for each other within one collective are only waiting for a slow link.
+    fn is_within_one_collective(&self) -> bool {
+        let is_ours = |hop: &Hop| hop.communicator == self.group.label() && hop.call == self.call;
+        !self.lane.is_mail() && self.trails().iter().flat_map(|trail| &trail.hops).all(is_ours)
+    }
+
     pub(super) fn describe(&self) -> String {
         let text = self.diagnose().text;
         format!("{} has been waiting for {:.1?}, {text}", self.call, self.since.elapsed())
@@ -145,7 +151,8 @@ impl Wait {
         let stall = lull.stall(waiting);
         if quiet >= lull.next_diagnosis && (!lull.warned || lull.cycle.is_some()) {
             lull.next_diagnosis = quiet + STALL_AFTER;
-            let found = waiting.blocking.then(|| stall.diagnose());
+            let found =
+                (waiting.blocking && !stall.is_within_one_collective()).then(|| stall.diagnose());
             if let Some(cycle) = found.filter(|found| found.deadlocked) {
                 lull.cycle = Some((now, cycle));
             }
