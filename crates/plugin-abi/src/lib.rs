@@ -2,6 +2,7 @@
 //! version N as `ncclNetPlugin_vN`.
 #![forbid(unsafe_code)]
 
+pub mod collnet;
 pub mod functions;
 mod properties;
 mod tables;
@@ -20,6 +21,11 @@ pub struct Status(pub c_int);
 
 impl Status {
     pub const SUCCESS: Self = Self(0);
+    pub const SYSTEM_ERROR: Self = Self(2);
+    pub const INTERNAL_ERROR: Self = Self(3);
+    pub const INVALID_ARGUMENT: Self = Self(4);
+    pub const INVALID_USAGE: Self = Self(5);
+    pub const REMOTE_ERROR: Self = Self(6);
 }
 
 impl fmt::Display for Status {
