@@ -29,7 +29,7 @@ __all__ = [
     "prepare_metadata_for_build_wheel",
 ]
 
-BINARIES = {"allring", "libnccl.so"}
+BINARIES = {"allring", "libnccl.so", "libnccl_net_allring.so"}
 
 
 Settings = Mapping[str, Any] | None

@@ -1,0 +1,121 @@
+//! What crosses to NCCL: statuses, log lines and objects.
+
+use std::ffi::{CString, c_int, c_ulong, c_void};
+use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Mutex;
+
+use allring_control::lock;
+use allring_log::printable;
+use allring_plan::{ErrorKind, Fault};
+use allring_plugin_abi::{LOG_INFO, LOG_WARN, Logger, Status};
+
+/// `NCCL_INIT | NCCL_NET`.
+const SUBSYSTEMS: c_ulong = 0x11;
+
+static LOGGER: Mutex<Option<Logger>> = Mutex::new(None);
+
+#[derive(Clone)]
+pub(crate) struct Failure {
+    status: Status,
+    cause: String,
+}
+
+impl Failure {
+    pub(crate) fn new(status: Status, cause: impl Display) -> Self {
+        Self { status, cause: cause.to_string() }
+    }
+
+    pub(crate) fn argument(cause: impl Display) -> Self {
+        Self::new(Status::INVALID_ARGUMENT, cause)
+    }
+
+    pub(crate) fn system(action: impl Display, error: impl Display) -> Self {
+        Self::new(Status::SYSTEM_ERROR, format_args!("{action}: {error}"))
+    }
+}
+
+impl From<Fault> for Failure {
+    fn from(fault: Fault) -> Self {
+        let status = match fault.kind {
+            ErrorKind::Configuration => Status::INVALID_USAGE,
+            _ => Status::SYSTEM_ERROR,
+        };
+        Self::new(status, fault)
+    }
+}
+
+pub(crate) fn set_logger(logger: Logger) {
+    *lock(&LOGGER) = Some(logger);
+}
+
+pub(crate) fn inform(message: impl Display) {
+    log(LOG_INFO, message);
+}
+
+fn log(level: c_int, message: impl Display) {
+    let line = CString::new(printable(&format!("NET/allring: {message}")));
+    let logger = *lock(&LOGGER);
+    if let (Some(logger), Ok(line)) = (logger, line) {
+        // SAFETY: the strings are terminated, and the format takes one.
+        unsafe { logger(level, SUBSYSTEMS, c"allring".as_ptr(), 0, c"%s".as_ptr(), line.as_ptr()) };
+    }
+}
+
+/// Runs the body of a table's function. A failure or a panic becomes a warning and a status.
+pub(crate) fn guard(body: impl FnOnce() -> Result<(), Failure>) -> Status {
+    let outcome = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        Err(Failure::new(Status::INTERNAL_ERROR, format_args!("the plugin panicked: {text}")))
+    });
+    match outcome {
+        Ok(()) => Status::SUCCESS,
+        Err(Failure { status, cause }) => {
+            log(LOG_WARN, cause);
+            status
+        }
+    }
+}
+
+/// Stores a result for NCCL.
+///
+/// # Safety
+/// `place` must be null or writable. It need not be aligned.
+pub(crate) unsafe fn store<T>(place: *mut T, value: T) -> Result<(), Failure> {
+    if place.is_null() {
+        return Err(Failure::argument("the place for a result is null"));
+    }
+    // SAFETY: the caller vouches for it.
+    unsafe { place.write_unaligned(value) };
+    Ok(())
+}
+
+/// Gives NCCL an object to keep until it calls [`close`].
+pub(crate) fn lend<T>(object: T) -> *mut c_void {
+    Box::into_raw(Box::new(object)).cast()
+}
+
+/// # Safety
+/// `object` must be null, or a `T` from [`lend`] that stays open for `'a`.
+pub(crate) unsafe fn borrow<'a, T>(object: *mut c_void) -> Result<&'a T, Failure> {
+    // SAFETY: the caller vouches for it.
+    unsafe { object.cast::<T>().as_ref() }.ok_or_else(|| Failure::argument("an object is null"))
+}
+
+/// # Safety
+/// `object` must be null, or a `T` from [`lend`] that is not used again.
+pub(crate) unsafe extern "C" fn close<T>(object: *mut c_void) -> Status {
+    guard(|| {
+        if !object.is_null() {
+            // SAFETY: the caller vouches for it.
+            drop(unsafe { Box::from_raw(object.cast::<T>()) });
+        }
+        Ok(())
+    })
+}
+
+/// Closes an object that holds nothing.
+pub(crate) extern "C" fn close_nothing(_: *mut c_void) -> Status {
+    Status::SUCCESS
+}

@@ -1,0 +1,143 @@
+//! The CollNet table: all-reduce through an aggregator. Its ranks are NCCL's nodes.
+
+mod member;
+mod settings;
+
+use std::ffi::{c_int, c_void};
+use std::ptr::{dangling_mut, null_mut};
+
+use allring_control::secret::{fingerprint, random};
+use allring_plugin_abi::collnet::CollNetV11;
+use allring_plugin_abi::{Handle, Logger, Status};
+use allring_switch::Task;
+use member::{Member, label};
+use settings::{Settings, reduction};
+
+use crate::boundary::{Failure, borrow, close, close_nothing, guard, lend, set_logger, store};
+use crate::device::{self, Device, LONGEST_REQUEST};
+use crate::queue::{self, Comm, Queue};
+
+pub(crate) const fn table<P: From<&'static Device>, const N: usize>() -> CollNetV11<P, N> {
+    CollNetV11 {
+        name: crate::NAME.as_ptr(),
+        init: Some(init),
+        devices: Some(devices),
+        get_properties: Some(device::get_properties),
+        listen: Some(listen),
+        connect: Some(connect),
+        reduce_support: Some(reduce_support),
+        reg_mr: Some(device::register),
+        reg_mr_dma_buf: None,
+        dereg_mr: Some(device::deregister),
+        iallreduce: Some(iallreduce),
+        iallgather: None,
+        ireducescatter: None,
+        iflush: Some(iflush),
+        test: Some(queue::test::<Member>),
+        close_coll: Some(close::<Comm<Member>>),
+        close_listen: Some(close_nothing),
+        make_v_device: None,
+        finalize: Some(close_nothing),
+    }
+}
+
+unsafe extern "C" fn init(context: *mut *mut c_void, _comm_id: u64, logger: Logger) -> Status {
+    guard(|| {
+        set_logger(logger);
+        // SAFETY: NCCL gives a place for the context.
+        unsafe { store(context, null_mut()) }?;
+        Settings::read_variables()
+    })
+}
+
+unsafe extern "C" fn devices(count: *mut c_int) -> Status {
+    // SAFETY: NCCL gives a place for the count.
+    guard(|| unsafe { store(count, Settings::current().is_some().into()) })
+}
+
+/// A handle is random, and all ranks' handles together name the job. The listener holds nothing,
+/// since NCCL does not close it if `connect` fails.
+unsafe extern "C" fn listen(
+    _context: *mut c_void,
+    _device: c_int,
+    handle: *mut Handle,
+    listener: *mut *mut c_void,
+) -> Status {
+    guard(|| {
+        let bytes = random().map_err(|error| Failure::system("getrandom", error))?;
+        // SAFETY: NCCL gives places for both.
+        unsafe { store(handle, Handle(bytes)).and_then(|()| store(listener, dangling_mut())) }
+    })
+}
+
+unsafe extern "C" fn connect(
+    handles: *mut *mut Handle,
+    ranks: c_int,
+    rank: c_int,
+    _listener: *mut c_void,
+    comm: *mut *mut c_void,
+) -> Status {
+    guard(|| {
+        if handles.is_null() || !(0..ranks).contains(&rank) {
+            return Err(Failure::argument(format_args!("no handle for rank {rank} of {ranks}")));
+        }
+        let unset = || Failure::new(Status::INVALID_USAGE, "ALLRING_SWITCH is not set");
+        let settings = Settings::current().ok_or_else(unset)?;
+        // SAFETY: NCCL gives a whole handle for each rank, though not aligned ones.
+        let read = |rank| unsafe { borrow::<[u8; Handle::LEN]>((*handles.add(rank)).cast()) };
+        let all = (0..ranks as usize).map(|rank| read(rank).map(|bytes| &bytes[..]));
+        let job = fingerprint(&all.collect::<Result<Vec<_>, _>>()?);
+        let member = Member::join(settings, job, ranks as usize, rank as usize)?;
+        // SAFETY: NCCL gives a place for the comm.
+        unsafe { store(comm, lend(Queue::comm(member))) }
+    })
+}
+
+unsafe extern "C" fn reduce_support(
+    data_type: c_int,
+    operator: c_int,
+    supported: *mut c_int,
+) -> Status {
+    // SAFETY: NCCL gives a place for the answer.
+    guard(|| unsafe { store(supported, reduction(data_type, operator).is_some().into()) })
+}
+
+unsafe extern "C" fn iallreduce(
+    comm: *mut c_void,
+    input: *mut c_void,
+    output: *mut c_void,
+    count: usize,
+    data_type: c_int,
+    operator: c_int,
+    _input_region: *mut c_void,
+    _output_region: *mut c_void,
+    request: *mut *mut c_void,
+) -> Status {
+    guard(|| {
+        let (data_type, operator) = reduction(data_type, operator).ok_or_else(|| {
+            Failure::argument(format_args!("cannot reduce type {data_type} by operator {operator}"))
+        })?;
+        if count > LONGEST_REQUEST / data_type.size() {
+            return Err(Failure::argument(format_args!("{count} elements are too many at once")));
+        }
+        if count > 0 && (input.is_null() || output.is_null()) {
+            return Err(Failure::argument("a buffer is null"));
+        }
+        let label = label(data_type, operator);
+        let task = Task { label, input: input.cast(), output: output.cast(), count };
+        // SAFETY: the comm is open, and NCCL leaves both buffers alone until the request is done.
+        unsafe { queue::post::<Member>(comm, task, request) }
+    })
+}
+
+/// Host memory needs no flush.
+unsafe extern "C" fn iflush(
+    _comm: *mut c_void,
+    _data: *mut c_void,
+    _size: c_int,
+    _region: *mut c_void,
+    request: *mut *mut c_void,
+) -> Status {
+    // SAFETY: NCCL gives a place for the request.
+    guard(|| unsafe { store(request, null_mut()) })
+}

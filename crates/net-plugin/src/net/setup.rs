@@ -1,0 +1,99 @@
+//! Opens connections without blocking. Each listener has a secret of its own, which travels in its
+//! handle, and both ends prove that they hold it.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use allring_control::approach::Approach;
+use allring_control::connection::{listen_on_some, local_address};
+use allring_control::lock;
+use allring_control::secret::{Secret, random};
+use allring_control::switchboard::{Event, Switchboard};
+use allring_control::wire::{Purpose, Verdict};
+use allring_plugin_abi::{Handle, Status};
+use serde::{Deserialize, Serialize};
+
+use super::stream::Stream;
+use crate::boundary::Failure;
+
+const MAGIC: [u8; 8] = *b"allring1";
+/// A secret opens only one listener, so any purpose would do.
+const PURPOSE: Purpose = Purpose::Rendezvous;
+/// NCCL does not say when it gives up connecting, so an attempt is dropped once left alone this long.
+const ABANDONED: Duration = Duration::from_secs(600);
+
+/// What a handle holds.
+#[derive(Serialize, Deserialize)]
+struct Invitation {
+    magic: [u8; 8],
+    secret: [u8; 32],
+    address: SocketAddr,
+}
+
+pub(super) struct Listener(Switchboard);
+
+impl Listener {
+    pub(super) fn open(ip: IpAddr) -> Result<(Self, Handle), Failure> {
+        let sockets = listen_on_some(&[SocketAddr::new(ip, 0)])?;
+        let open = || {
+            let (address, secret) = (local_address(&sockets[0])?, random()?);
+            let mut handle = Handle([0; _]);
+            postcard::to_slice(&Invitation { magic: MAGIC, secret, address }, &mut handle.0)
+                .map_err(std::io::Error::other)?;
+            std::io::Result::Ok((Self(Switchboard::new(Secret(secret), sockets)?.0), handle))
+        };
+        open().map_err(|error| Failure::system(format_args!("listening on {ip}"), error))
+    }
+
+    pub(super) fn accept(&mut self) -> Result<Option<Stream>, Failure> {
+        self.0.wait(Duration::ZERO);
+        while let Some(event) = self.0.next_event() {
+            match event {
+                Event::Asked(line, _) => {
+                    self.0.answer(line, Verdict::Granted, None);
+                    return self
+                        .0
+                        .remove(line)
+                        .map(|socket| Stream::new(socket.into()))
+                        .transpose();
+                }
+                Event::Exhausted(error) => return Err(Failure::system("accepting", error)),
+                _ => {}
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// Starts or continues connecting to a handle's listener.
+pub(super) fn dial(handle: &[u8; Handle::LEN]) -> Result<Option<Stream>, Failure> {
+    /// By secret, with when each was last continued.
+    static ATTEMPTS: Mutex<BTreeMap<[u8; 32], (Approach, Instant)>> = Mutex::new(BTreeMap::new());
+    let invitation = postcard::from_bytes::<Invitation>(handle).ok();
+    let Some(Invitation { magic: MAGIC, secret, address }) = invitation else {
+        return Err(Failure::argument("the peer's handle is not from this plugin"));
+    };
+    let mut attempts = lock(&ATTEMPTS);
+    let mut approach = attempts.remove(&secret).map(|attempt| attempt.0).unwrap_or_else(|| {
+        attempts.retain(|_, attempt| attempt.1.elapsed() < ABANDONED);
+        Approach::new(address)
+    });
+    if let Some(connection) = approach.poll(Secret(secret), PURPOSE) {
+        let socket = connection.socket().try_clone();
+        return Stream::new(socket.map_err(|error| Failure::system("dup", error))?).map(Some);
+    }
+    if let Some(error) = approach.error {
+        let cause = match error.kind() {
+            std::io::ErrorKind::PermissionDenied => "it has another secret than the handle".into(),
+            _ => error.to_string(),
+        };
+        return Err(Failure::new(
+            Status::REMOTE_ERROR,
+            format!("connecting to {address}: {cause}"),
+        ));
+    }
+    attempts.insert(secret, (approach, Instant::now()));
+    Ok(None)
+}
