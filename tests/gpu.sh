@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
 # Runs the tests that need a GPU.
 #
-#   tests/gpu.sh [plain] [mps] [sanitizer] [torch] [faults] [jax] [cupy]
+#   tests/gpu.sh [plain] [mps] [sanitizer] [torch] [faults] [jax] [cupy] [plugin]
 #
 # With no names it runs them all. FILTER picks Rust tests by name, and JOBS of them run at once (default 4).
 # On a machine without cargo, set BUILT to a folder with
-# allring, libnccl.so and cuda-tests (crates/allring's `cuda` test), built elsewhere.
+# allring, libnccl.so, libnccl_net_allring.so and cuda-tests (crates/allring's `cuda` test), built elsewhere.
 set -euo pipefail
 
 if ! nvidia-smi -L >/dev/null 2>&1; then
@@ -55,7 +55,7 @@ under_mps() (
   JOBS=1 run_tests --skip signalled_ "$@"
 )
 
-[ $# -gt 0 ] || set -- plain mps sanitizer torch faults jax cupy
+[ $# -gt 0 ] || set -- plain mps sanitizer torch faults jax cupy plugin
 for part; do
   echo "== $part"
   case $part in
@@ -75,6 +75,7 @@ for part; do
     faults) if has torch; then python3 "$root/tests/clients/check_torch_faults.py" "$built/allring"; fi ;;
     jax) if has jax; then client jax_collectives; fi ;;
     cupy) if has cupy; then client cupy_calls; client cupy_calls 8; fi ;;
+    plugin) if has cupy; then python3 "$root/tests/clients/stock_nccl_plugin.py" "$built"; fi ;;
     *) echo "there is no part called $part" >&2; exit 2 ;;
   esac
 done
