@@ -2,15 +2,19 @@
 //! workers' connections do.
 
 use allring_control::secret::Secret;
-use allring_plan::{DataType, Keyword, Operator};
+use allring_plan::{DataType, Keyword, MAX_RANKS, Operator};
 use serde::{Deserialize, Serialize};
 
-use crate::packet::FIXED_PAYLOADS;
+use crate::packet::{FIXED_HEADER, FIXED_PAYLOADS, HEADER};
+use crate::udp::packets_in;
 
 pub const MOST_WORKERS: usize = u128::BITS as usize;
-pub(crate) const MOST_SLOTS: u32 = 2048;
+const MOST_SLOTS: u32 = 2048;
 /// A jumbo frame. Only loopback takes more.
-pub(crate) const LONGEST_DATAGRAM: usize = 9000;
+const LONGEST_DATAGRAM: usize = 9000;
+/// The values that a worker may have in a job's slots, which is several windows so that a loss holds up little.
+const SPAN: usize = 3 << 20;
+const WINDOWS_IN_SPAN: u32 = 8;
 
 /// What travels in a job's packets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -57,13 +61,27 @@ pub struct Application {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Join {
+pub struct Join {
     pub application: Application,
     pub worker: usize,
     /// Its UDP socket is on the same address as this connection.
     pub port: u16,
     /// The longest datagram that its path takes.
     pub datagram: usize,
+}
+
+impl Join {
+    /// Says why no aggregator can take it, if none can.
+    pub fn check(&self) -> Result<(), String> {
+        let (Application { workers, ranks, .. }, worker) = (self.application, self.worker);
+        if worker < workers && workers <= MOST_WORKERS.min(ranks) && ranks <= MAX_RANKS {
+            return Ok(());
+        }
+        Err(format!(
+            "worker {worker} of {workers}, for {ranks} ranks, is out of range: a job has up to \
+             {MOST_WORKERS} workers and {MAX_RANKS} ranks"
+        ))
+    }
 }
 
 /// What a job has been given.
@@ -81,8 +99,33 @@ pub struct Terms {
 }
 
 impl Terms {
+    /// For a checked application whose paths take `datagram` bytes, at a socket that queues `capacity` bytes.
+    /// `None` if no packet fits.
+    pub fn offer(
+        application: Application,
+        token: u32,
+        datagram: usize,
+        capacity: usize,
+    ) -> Option<Self> {
+        let datagram = datagram.min(LONGEST_DATAGRAM);
+        let payload = match application.mode {
+            Mode::Exact => {
+                datagram.checked_sub(HEADER).map(|room| room / 8 * 8).filter(|&room| room > 0)
+            }
+            Mode::SwitchMl => FIXED_PAYLOADS
+                .map(|known| known.1)
+                .into_iter()
+                .find(|len| FIXED_HEADER + len <= datagram),
+        }?;
+        let slots = MOST_SLOTS.min(1 << (SPAN / payload).ilog2());
+        let window = (slots / WINDOWS_IN_SPAN)
+            .min(packets_in(capacity, datagram) / application.workers as u32)
+            .max(1);
+        Some(Self { application, token, slots, payload, window })
+    }
+
     /// Whether a worker can go by terms that it has been sent.
-    pub(crate) fn are_sound_for(&self, application: Application) -> bool {
+    pub fn are_sound_for(&self, application: Application) -> bool {
         let payload_fits = match application.mode {
             Mode::Exact => (8..=LONGEST_DATAGRAM).contains(&self.payload),
             Mode::SwitchMl => FIXED_PAYLOADS.iter().any(|known| known.1 == self.payload),
@@ -95,7 +138,7 @@ impl Terms {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Reply {
+pub enum Reply {
     /// Sent now and then, with the workers that have yet to join.
     Waiting(Vec<usize>),
     Admitted(Terms),

@@ -15,7 +15,7 @@ mod udp;
 mod window;
 mod worker;
 
-pub use admission::{Application, MOST_WORKERS, Mode, Terms};
+pub use admission::{Application, Join, MOST_WORKERS, Mode, Reply, Terms};
 pub use pool::{Answer, Pool};
 pub use server::{Aggregator, Limits};
 pub use session::{Progress, Session};

@@ -11,10 +11,10 @@ use allring_control::wire::{Purpose, decode, encode};
 use allring_transport::{Direction, Interest};
 use rustix::net::sockopt;
 
-use crate::admission::{Join, Reply, secret};
+use crate::admission::secret;
 use crate::packet::HEADER;
 use crate::udp::{Inbox, Socket, packets_in};
-use crate::{Application, Task, Terms, Train, Worker};
+use crate::{Application, Join, Reply, Task, Terms, Train, Worker};
 
 /// How long the aggregator may be silent before the job is admitted.
 const SILENCE: Duration = Duration::from_secs(3);
@@ -193,10 +193,10 @@ impl Session {
 
     /// The workers that the aggregator last said it was waiting for.
     pub fn awaited(&self) -> Vec<usize> {
-        let all = self
-            .worker
-            .as_ref()
-            .map_or_else(|| self.absent.clone(), |worker| worker.awaited().into_iter().collect());
+        let all = self.worker.as_ref().map_or_else(
+            || self.absent.clone(),
+            |worker| worker.awaited(self.start.elapsed()).into_iter().collect(),
+        );
         all.into_iter().filter(|&worker| worker < self.application.workers).collect()
     }
 

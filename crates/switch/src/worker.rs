@@ -10,6 +10,9 @@ use crate::{Mode, Terms, Train, fixed_point};
 
 /// In fixed point, a packet carries the exponent of the block that is sent this many packets later.
 const EXPONENT_LEAD: usize = 512;
+/// Longer than between queries, but too short for a wait on an aggregator that has fallen silent to be taken for
+/// a wait on a worker, and so for part of a cycle.
+const REPORT_HOLDS: Duration = Duration::from_millis(600);
 
 /// One all-reduce.
 #[derive(Clone, Copy)]
@@ -63,8 +66,8 @@ pub struct Worker {
     /// The number of the next task's first packet.
     next: u32,
     stream: Option<Stream>,
-    /// The worker that the aggregator last said it was waiting for.
-    awaited: Option<usize>,
+    /// The worker that the aggregator last said it was waiting for, and when.
+    awaited: Option<(usize, Duration)>,
     values: Vec<u8>,
 }
 
@@ -102,8 +105,9 @@ impl Worker {
         self.window.failure()
     }
 
-    pub fn awaited(&self) -> Option<usize> {
-        self.awaited
+    /// The worker that the aggregator has lately said it waits for.
+    pub fn awaited(&self, now: Duration) -> Option<usize> {
+        self.awaited.filter(|&(_, said)| now < said + REPORT_HOLDS).map(|(worker, _)| worker)
     }
 
     /// How many packets it lets itself have in flight.
@@ -185,8 +189,11 @@ impl Worker {
                 }
             }
             (Body::Resend | Body::Pending(_), _) => {
-                self.awaited =
-                    if let Body::Pending(worker) = body { Some(worker.into()) } else { None };
+                self.awaited = if let Body::Pending(worker) = body {
+                    Some((worker.into(), now))
+                } else {
+                    None
+                };
                 self.window.take_report(index, body == Body::Resend, now);
                 return false;
             }

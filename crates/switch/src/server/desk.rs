@@ -13,15 +13,10 @@ use allring_log::log;
 use socket2::TcpKeepalive;
 
 use super::{Floor, Job, Limits};
-use crate::admission::{Join, LONGEST_DATAGRAM, MOST_SLOTS, Reply};
-use crate::packet::{FIXED_HEADER, FIXED_PAYLOADS, HEADER};
-use crate::udp::{canonical, packets_in};
-use crate::{Application, MOST_WORKERS, Mode, Pool, Terms, Train};
+use crate::udp::canonical;
+use crate::{Application, Join, Pool, Reply, Terms, Train};
 
 const REMIND_EVERY: Duration = Duration::from_millis(100);
-/// The values that a worker may have in a job's slots, which is several windows so that a loss holds up little.
-const SPAN: usize = 3 << 20;
-const WINDOWS_IN_SPAN: u32 = 8;
 
 struct Seat {
     line: Line,
@@ -116,14 +111,7 @@ impl Desk {
 
     fn seat(&mut self, line: Line, join: &Join) -> Result<(), String> {
         let Join { application, worker, port, datagram } = *join;
-        if application.workers > MOST_WORKERS.min(application.ranks)
-            || worker >= application.workers
-        {
-            return Err(format!(
-                "worker {worker} of {} is out of range: a job has up to {MOST_WORKERS}",
-                application.workers
-            ));
-        }
+        join.check()?;
         if !self.bookings.contains_key(&application.job) && self.bookings.len() >= self.limits.jobs
         {
             return Err(format!(
@@ -158,28 +146,11 @@ impl Desk {
         let free = self.limits.memory
             - self.bookings.values().map(|booking| booking.memory).sum::<usize>();
         let Some(booking) = self.bookings.get_mut(&application.job) else { return Ok(()) };
-        let datagram = booking
-            .seats
-            .iter()
-            .flatten()
-            .map(|seat| seat.datagram)
-            .fold(LONGEST_DATAGRAM, usize::min);
-        let payload = match application.mode {
-            Mode::Exact => {
-                datagram.checked_sub(HEADER).map(|room| room / 8 * 8).filter(|&room| room > 0)
-            }
-            Mode::SwitchMl => FIXED_PAYLOADS
-                .map(|known| known.1)
-                .into_iter()
-                .find(|len| FIXED_HEADER + len <= datagram),
-        };
-        let payload = payload.ok_or("its path's MTU is too small")?;
-        let slots = MOST_SLOTS.min(1 << (SPAN / payload).ilog2());
-        let window = (slots / WINDOWS_IN_SPAN)
-            .min(packets_in(self.capacity, datagram) / application.workers as u32)
-            .max(1);
+        let datagram = booking.seats.iter().flatten().map(|seat| seat.datagram).min().unwrap_or(0);
         let token = u32::from_le_bytes(random().map_err(|error| error.to_string())?);
-        let terms = Terms { application, token, slots, payload, window };
+        let terms @ Terms { slots, payload, window, .. } =
+            Terms::offer(application, token, datagram, self.capacity)
+                .ok_or("its path's MTU is too small")?;
         if terms.memory() > free {
             let [needed, free] = [terms.memory().div_ceil(1 << 20), free >> 20];
             return Err(format!(

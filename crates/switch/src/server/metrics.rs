@@ -4,7 +4,7 @@ use std::fmt::Write as _;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::Mutex;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use allring_control::lock;
 
@@ -57,13 +57,30 @@ fn report(metrics: Metrics, jobs: usize) -> String {
     text
 }
 
+/// Clients are served in turn, so each has a deadline for its whole request.
+struct Request<'a> {
+    client: &'a TcpStream,
+    deadline: Instant,
+}
+
+impl Read for Request<'_> {
+    fn read(&mut self, room: &mut [u8]) -> io::Result<usize> {
+        // A timeout of zero is an error.
+        self.client
+            .set_read_timeout(Some(self.deadline.saturating_duration_since(Instant::now())))?;
+        self.client.read(room)
+    }
+}
+
 fn answer(mut client: &TcpStream, floor: &Mutex<Floor>) -> io::Result<()> {
-    client.set_read_timeout(Some(PATIENCE))?;
-    let lines = BufReader::new(client.take(LONGEST_REQUEST)).lines();
+    let request = Request { client, deadline: Instant::now() + PATIENCE };
+    let lines = BufReader::new(request.take(LONGEST_REQUEST)).lines();
     let request: Vec<_> = lines
         .take_while(|line| !line.as_ref().is_ok_and(String::is_empty))
         .collect::<io::Result<_>>()?;
-    let (status, body) = match request.first().is_some_and(|line| line.starts_with("GET /metrics"))
+    let (status, body) = match request
+        .first()
+        .is_some_and(|line| line.split([' ', '?']).take(2).eq(["GET", "/metrics"]))
     {
         true => ("200 OK", {
             let floor = lock(floor);
