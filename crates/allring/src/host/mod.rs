@@ -204,7 +204,13 @@ impl Engine {
                 None => return Ok(self.succeed(job, Algorithm::OneShot)),
             }
         }
-        self.drive(member, job, route)
+        self.drive(member, job, route).inspect_err(|_| self.close_aggregation())
+    }
+
+    /// A failed call has revoked the communicator, which may be kept for long after.
+    #[cold]
+    fn close_aggregation(&mut self) {
+        self.aggregation.iter_mut().for_each(|aggregation| aggregation.close());
     }
 
     /// Loops over the state machine, on the caller's thread.
@@ -235,7 +241,10 @@ impl Engine {
                 Ok((Progress::Done, active)) => {
                     finished.add(completion, Ok(self.succeed(&job, self.algorithm(&active))))
                 }
-                Err(cause) => finished.add(completion, Err(cause)),
+                Err(cause) => {
+                    self.close_aggregation();
+                    finished.add(completion, Err(cause))
+                }
                 Ok((progress, active)) => {
                     self.current = Some(active);
                     self.queue.push_front((job, completion));

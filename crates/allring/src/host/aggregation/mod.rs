@@ -8,10 +8,11 @@ use std::ops::Range;
 
 use allring_control::{Lane, Parcel, Topic};
 use allring_log::log;
-use allring_plan::{Algorithm, Collective, Operator, Problem, Rank, aggregation_pays};
+use allring_plan::{Algorithm, Collective, Fault, Operator, Problem, Rank, aggregation_pays};
 use allring_switch::{Application, MOST_WORKERS, Session};
 pub(super) use passage::Passage;
 
+use super::links::Links;
 use super::planner::Planner;
 use crate::job::Job;
 use crate::member::Member;
@@ -30,7 +31,7 @@ pub(super) struct Aggregation {
     session: Option<Session>,
     /// Why this worker has given the aggregator up.
     failure: Option<String>,
-    /// Set on every rank once they have agreed that one has.
+    /// Set on every rank once they have agreed that one has, or a call has failed.
     abandoned: bool,
     partials: Vec<u8>,
     results: Vec<u8>,
@@ -43,6 +44,7 @@ impl Aggregation {
         let workers = size.div_ceil(stride);
         let forced = member.settings.algorithm;
         if member.settings.switch.is_none()
+            || size == 1
             || forced.is_some_and(|forced| forced != Algorithm::Switch)
         {
             return None;
@@ -168,6 +170,23 @@ impl Aggregation {
         }
     }
 
+    /// The aggregator cannot tell a worker that is late from one that has left before joining, but a link can. So
+    /// each worker watches its link with the one before it.
+    fn watch_neighbour(&self, member: &Member, links: &mut Links) -> Result<(), Fault> {
+        let previous = self.worker_after(self.workers - 1);
+        links.begin_poll();
+        if previous != member.rank() && links.open(member, previous)? {
+            links.peek(member, previous)?;
+        }
+        // Nobody can pass the barrier without this rank.
+        if member.group.has_gone(previous) { Err(member.group.missing(previous)) } else { Ok(()) }
+    }
+
+    /// Frees the job's slots at the aggregator.
+    pub(super) fn close(&mut self) {
+        (self.abandoned, self.session) = (true, None);
+    }
+
     fn abandon(&mut self, member: &Member) {
         let why = self.failure.as_deref().unwrap_or("another rank has given it up");
         let address = member.settings.switch.as_ref().map(|venue| venue.addresses[0].to_string());
@@ -178,7 +197,7 @@ impl Aggregation {
             "carrying on without the aggregator at {}: {why}",
             address.unwrap_or_default()
         );
-        (self.abandoned, self.session, self.partials, self.results) =
-            (true, None, Vec::new(), Vec::new());
+        self.close();
+        (self.partials, self.results) = (Vec::new(), Vec::new());
     }
 }

@@ -225,6 +225,9 @@ impl Passage {
         match &mut self.stage {
             Stage::Beginning => interest.add_silent(),
             Stage::Exchanging(wait) => {
+                if let Err(fault) = aggregation.watch_neighbour(member, &mut machinery.links) {
+                    member.group.revoke(fault);
+                }
                 aggregation.heed_other_workers(member);
                 let Some(session) = &aggregation.session else { return };
                 session.watch(interest);
