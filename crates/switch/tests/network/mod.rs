@@ -1,0 +1,184 @@
+//! A pool and its workers, on a seeded network in virtual time.
+#![allow(dead_code, reason = "each test program uses its own part")]
+
+use std::collections::{BTreeMap, HashSet};
+use std::time::Duration;
+
+use allring_oracle::Rng;
+use allring_switch::packet::{Label, Packet};
+use allring_switch::{Answer, Application, Mode, Pool, Task, Terms, Train, Worker};
+
+const TICK: Duration = Duration::from_millis(1);
+const LIMIT: Duration = Duration::from_secs(1200);
+
+/// The percentage of packets that suffer each fate, each way.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Faults {
+    pub loss: usize,
+    pub duplication: usize,
+    pub reordering: usize,
+}
+
+impl Faults {
+    pub(crate) const WORST: Self = Self { loss: 20, duplication: 20, reordering: 20 };
+
+    pub(crate) fn random(rng: &mut Rng) -> Self {
+        let [loss, duplication, reordering] = [(); 3].map(|()| rng.pick(&[0, 1, 5, 20]));
+        Self { loss, duplication, reordering }
+    }
+}
+
+pub(crate) fn terms(mode: Mode, workers: usize, slots: u32, payload: usize) -> Terms {
+    let application = Application { job: 1, workers, ranks: workers, mode };
+    Terms { application, token: 0x1234_5678, slots, payload, window: slots }
+}
+
+/// One all-reduce, with each worker's input.
+pub(crate) struct Call {
+    pub label: Label,
+    pub count: usize,
+    pub inputs: Vec<Vec<u8>>,
+    pub in_place: bool,
+}
+
+struct Delivery {
+    worker: usize,
+    to_pool: bool,
+    bytes: Vec<u8>,
+}
+
+pub(crate) struct Network {
+    pub faults: Faults,
+    /// When each worker first runs, and when the pool falls silent.
+    pub starts: Vec<Duration>,
+    pub pool_ends: Duration,
+    pub now: Duration,
+    pub workers: Vec<Worker>,
+    pool: Pool,
+    rng: Rng,
+    /// By the time at which they are due.
+    under_way: BTreeMap<Duration, Vec<Delivery>>,
+    /// The workers and packet numbers that the pool has counted, and how many results it has made.
+    counted: HashSet<(usize, u32)>,
+    results: usize,
+}
+
+impl Network {
+    pub(crate) fn new(terms: Terms, faults: Faults, seed: u64) -> Self {
+        let workers = terms.application.workers;
+        Self {
+            faults,
+            starts: vec![Duration::ZERO; workers],
+            pool_ends: Duration::MAX,
+            now: Duration::ZERO,
+            workers: (0..workers).map(|_| Worker::new(terms)).collect(),
+            pool: Pool::new(terms),
+            rng: Rng::new(seed),
+            under_way: BTreeMap::new(),
+            counted: HashSet::new(),
+            results: 0,
+        }
+    }
+
+    /// Why workers would have the aggregator given up. They carry on regardless.
+    pub(crate) fn failures(&self) -> impl Iterator<Item = &'static str> {
+        self.workers.iter().filter_map(Worker::failure)
+    }
+
+    /// Returns each call's output, which must be the same on all workers.
+    pub(crate) fn run(&mut self, calls: &[Call]) -> Vec<Vec<u8>> {
+        let outputs = self.run_watched(calls, |_| {}).unwrap();
+        assert!(self.faults.loss == Faults::WORST.loss || self.failures().count() == 0);
+        outputs
+    }
+
+    /// Each worker begins a call as soon as it has finished the last. `watch` is called at every tick. An error
+    /// has the reason of the first worker, once the pool is silent and all have given up.
+    pub(crate) fn run_watched(
+        &mut self,
+        calls: &[Call],
+        mut watch: impl FnMut(&Self),
+    ) -> Result<Vec<Vec<u8>>, &'static str> {
+        let blank = |call: &Call, input: &Vec<u8>| match call.in_place {
+            true => input.clone(),
+            false => vec![0xa5; call.count * call.label.data_type.size()],
+        };
+        let blanks = |call: &Call| call.inputs.iter().map(|input| blank(call, input)).collect();
+        let mut outputs: Vec<Vec<_>> = calls.iter().map(blanks).collect();
+        let (mut begun, mut train) = (vec![0; self.workers.len()], Train::default());
+        while begun.iter().any(|&begun| begun < calls.len())
+            || !self.workers.iter().all(Worker::is_done)
+        {
+            assert!(self.now < LIMIT, "stuck with {:?}", self.faults);
+            for index in 0..self.workers.len() {
+                let (worker, next) = (&mut self.workers[index], begun[index]);
+                if self.now < self.starts[index] {
+                    continue;
+                }
+                if let Some(call) = calls.get(next).filter(|_| worker.is_done()) {
+                    let output = outputs[next][index].as_mut_ptr();
+                    let input = if call.in_place { output } else { call.inputs[index].as_ptr() };
+                    let task = Task { label: call.label, input, output, count: call.count };
+                    // SAFETY: the buffers outlive this loop, after which every task is done or given up.
+                    unsafe { worker.begin(task, self.now) };
+                    begun[index] += 1;
+                }
+                train.clear();
+                worker.transmit(self.now, &mut train);
+                (0..train.len()).for_each(|packet| self.send(index, true, train.packet(packet)));
+            }
+            self.now += TICK;
+            for delivery in self.under_way.remove(&self.now).unwrap_or_default() {
+                self.deliver(&delivery);
+            }
+            watch(self);
+            if self.now >= self.pool_ends && self.failures().count() == self.workers.len() {
+                return Err(self.failures().next().unwrap());
+            }
+        }
+        assert_eq!(self.counted.len(), self.results * self.workers.len());
+        let agreed = |mut all: Vec<Vec<u8>>| {
+            all.dedup();
+            assert_eq!(all.len(), 1, "the workers' results differ");
+            all.remove(0)
+        };
+        Ok(outputs.into_iter().map(agreed).collect())
+    }
+
+    fn send(&mut self, worker: usize, to_pool: bool, bytes: &[u8]) {
+        let Faults { loss, duplication, reordering } = self.faults;
+        let rng = &mut self.rng;
+        let delay = 1 + if rng.below(100) < reordering { rng.below(10) } else { 0 };
+        let original = (rng.below(100) >= loss).then_some(delay);
+        // Some copies come seconds late, when their slot has been used many times over.
+        let most_delay = rng.pick(&[3, 100, 5000]);
+        let copy = (rng.below(100) < duplication).then(|| 1 + rng.below(most_delay));
+        for delay in original.into_iter().chain(copy) {
+            let due = self.under_way.entry(self.now + TICK * delay as u32).or_default();
+            due.push(Delivery { worker, to_pool, bytes: bytes.to_vec() });
+        }
+    }
+
+    fn deliver(&mut self, &Delivery { worker, to_pool, ref bytes }: &Delivery) {
+        if !to_pool {
+            self.workers[worker].receive(bytes, self.now);
+            return;
+        }
+        if self.now >= self.pool_ends {
+            return;
+        }
+        let answer = self.pool.receive(worker, bytes);
+        if matches!(answer, Answer::Counted | Answer::ToAll(_)) {
+            let number = Packet::parse(bytes).unwrap().number;
+            assert!(self.counted.insert((worker, number)), "packet {number} was counted twice");
+        }
+        self.results += usize::from(matches!(answer, Answer::ToAll(_)));
+        let (receivers, answer) = match answer {
+            Answer::ToAll(result) => (0..self.workers.len(), result.to_vec()),
+            Answer::ToSender(answer) => (worker..worker + 1, answer.to_vec()),
+            Answer::Counted | Answer::Stale => return,
+            Answer::Refused => panic!("a worker's packet was refused"),
+        };
+        receivers.for_each(|receiver| self.send(receiver, false, &answer));
+    }
+}
