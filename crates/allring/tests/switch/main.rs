@@ -1,0 +1,48 @@
+//! All-reduce through an aggregator, with real sockets and processes, all on loopback.
+
+mod aggregator;
+mod diagnosis;
+mod failover;
+mod proxy;
+mod results;
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::net::SocketAddr;
+
+use allring::{Algorithm, Communicator};
+use allring_trial::{Case, Collective, Device, Trial};
+use support::Job;
+
+/// Floats in a segment, which is as much as goes through the aggregator between two barriers.
+const SEGMENT: usize = 4 << 20;
+
+/// As `with_each_rank`, in a test that also starts an aggregator.
+fn with_each_worker(body: impl FnOnce(Communicator)) {
+    aggregator::serve_if_asked();
+    support::with_each_rank(body);
+}
+
+/// Puts each rank on the host that `placement` gives it, and offers it the aggregator at `address`.
+fn place(job: Job, placement: &[usize], address: SocketAddr) -> Job {
+    let job = job.set("ALLRING_SWITCH", address).set("ALLRING_SWITCH_KEY", aggregator::KEY);
+    let job = job.set("ALLRING_SOCKET_IFNAME", "lo").set("ALLRING_TIMEOUT", "60s");
+    let on_host = |job: Job, (rank, host)| job.set_on(rank, "NCCL_HOSTID", format!("host{host}"));
+    placement.iter().enumerate().fold(job, on_host)
+}
+
+fn float_sum(comm: &Communicator, count: usize, in_place: bool) -> Case {
+    Case { in_place, ..Case::new(Collective::AllReduce, comm.size(), count, count as u64) }
+}
+
+/// Checks a case against the oracle, and says whether the aggregator finished it.
+#[track_caller]
+fn is_aggregated(comm: &Communicator, case: Case) -> bool {
+    let mut trial = Trial::new(case, comm.rank(), &Device::Host, comm.rank()).unwrap();
+    trial.run(comm).unwrap().algorithm.unwrap() == Algorithm::Switch
+}
+
+#[track_caller]
+fn assert_no_warning(outputs: &[String]) {
+    outputs.iter().for_each(|output| assert!(!output.contains("WARN"), "{output}"));
+}
