@@ -2,10 +2,12 @@
 
 mod suite;
 
+use std::io::ErrorKind;
 use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
 
 use allring_transport::shm::ShmLink;
-use allring_transport::{TcpLink, verbs};
+use allring_transport::{Direction, Interest, Link, TcpLink, verbs};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::net::sockopt;
 use suite::{Pair, conformance};
@@ -36,3 +38,44 @@ conformance!(
     rdma,
     verbs
 );
+
+/// A sleep also ends by itself, so the suite cannot tell whether a link woke it.
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_sleep_on_verbs_ends_for_a_message_or_a_close_and_for_nothing_else() {
+    const FULL_SLEEP: Duration = Duration::from_millis(9);
+    let sleep_after = |link: &mut dyn Link, event: &mut dyn FnMut()| {
+        let mut interest = Interest::default();
+        link.watch(Direction::Receive, &mut interest);
+        event();
+        let start = Instant::now();
+        interest.sleep(Duration::from_secs(60));
+        start.elapsed()
+    };
+    let round = |_| {
+        let [mut one, mut two] = suite::established(verbs, [suite::LIMIT; 2]);
+        let message = sleep_after(&mut *two, &mut || suite::send_all(&mut *one, &[9]));
+        suite::receive_all(&mut *two, &[9]);
+        assert!(sleep_after(&mut *two, &mut || ()) >= FULL_SLEEP);
+        let mut one = Some(one);
+        message.max(sleep_after(&mut *two, &mut || one = None))
+    };
+    assert!((0..20).map(round).any(|sleep| sleep < FULL_SLEEP));
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_set_up_of_verbs_fails_if_the_other_end_is_gone_or_unlike() {
+    let end_of_set_up = |link: &mut dyn Link| {
+        let establish = |link: &mut dyn Link| Ok(link.establish()?.then_some(()));
+        suite::wait(link, Direction::Receive, establish).unwrap_err().kind()
+    };
+    let [mut one, mut two] = verbs([1000, 2000]);
+    assert!(!two.establish().unwrap());
+    assert_eq!(end_of_set_up(&mut *one), ErrorKind::InvalidData);
+
+    let [mut one, two] = verbs([1000; 2]);
+    drop(two);
+    let gone = [ErrorKind::UnexpectedEof, ErrorKind::ConnectionReset, ErrorKind::BrokenPipe];
+    assert!(gone.contains(&end_of_set_up(&mut *one)));
+}
