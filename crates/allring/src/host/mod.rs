@@ -195,7 +195,7 @@ impl Engine {
     /// Makes a blocking call. The engine must be idle.
     #[inline(always)]
     pub(crate) fn run(&mut self, member: &Member, job: &mut Job) -> Verdict {
-        let mut route = self.admit(member, job)?;
+        let mut route = self.admit(member, job).inspect_err(|_| self.close_aggregation())?;
         if let Route::Planned(plan, from) = &mut route {
             let Machinery { planner, links, workspace } = &mut self.machinery;
             let plan = planner.plan(*plan);

@@ -138,6 +138,26 @@ fn a_rank_that_is_killed_or_leaves_is_named_and_the_slots_are_freed() {
 }
 
 #[test]
+fn a_call_on_a_revoked_communicator_frees_the_slots() {
+    with_each_worker(|comm| {
+        warm_up(&comm);
+        if comm.rank() == 1 {
+            signal_self(Signal::KILL);
+        }
+        eventually("the news", || comm.check().err());
+        failure(sum(&comm));
+        await_note("freed");
+    });
+    let aggregator = Aggregator::start();
+    // Rank 1 has no connection to the aggregator.
+    let mut job = aggregator.job(&[0, 0, 1]).set("WARM", true).start();
+    job.await_note("warm-0");
+    aggregator.await_metric("reserved_bytes", 0);
+    job.post("freed");
+    job.succeed([0, 2]);
+}
+
+#[test]
 fn survivors_use_it_again_after_a_shrink() {
     with_each_worker(|comm| {
         warm_up(&comm);
