@@ -15,8 +15,9 @@ pub(crate) struct Offer {
 }
 
 impl Offer {
-    /// Fails if a transport is forced and cannot be opened.
+    /// Fails if a transport is forced and cannot be opened, or if a variable is bad.
     pub(crate) fn new(settings: &Settings) -> Result<Self, Fault> {
+        verbs::check_variables()?;
         let named =
             settings.net_plugin.as_deref().filter(|name| !name.eq_ignore_ascii_case("none"));
         let wanted = match settings.transport {

@@ -160,6 +160,7 @@ fn a_bad_variable_is_an_error_that_names_it() {
         ("NCCL_DEBUG_SUBSYS", "INIT,TYPO"),
         ("NCCL_DEBUG_FILE", "/nowhere/log"),
         ("NCCL_SOCKET_IFNAME", "=nothing0"),
+        ("NCCL_IB_GID_INDEX", "first"),
         ("RANK", "1"),
     ] {
         Job::new(1).set(name, value).set("NAMED", name).run();

@@ -107,7 +107,7 @@ fn variables_steer_the_choice_and_the_log_says_why() {
     for (suffix, obstacle, remedy, reason) in [
         ("IB_DISABLE", "1", "0", "NCCL_IB_DISABLE is set"),
         ("IB_HCA", "=absent", "^=absent", "no RDMA port matches"),
-        ("IB_GID_INDEX", "first", "-1", "NCCL_IB_GID_INDEX=\"first\""),
+        ("IB_GID_INDEX", "255", "-1", "it has no GID 255"),
     ] {
         let hindered = || on_two_hosts(2).set_on(1, &format!("NCCL_{suffix}"), obstacle);
         let outputs = hindered().set("EXPECTED", "tcp").run();

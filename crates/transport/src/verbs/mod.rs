@@ -15,6 +15,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Mutex, PoisonError};
 use std::{fmt, io};
 
+use allring_plan::Fault;
 use rustix::process::{Resource, getrlimit};
 
 use self::device::Device;
@@ -29,6 +30,11 @@ use crate::{Link, Network};
 /// Links lock their memory as they open, in the middle of a job. With a lower limit than this, TCP is
 /// the safer choice.
 const LEAST_LOCKED_MEMORY: u64 = 256 << 20;
+
+/// Fails if a variable that steers verbs has a bad value.
+pub fn check_variables() -> Result<(), Fault> {
+    Settings::from_variables().map(drop)
+}
 
 /// Opens the process's RDMA port, or says why none is usable. Later calls give the same answer.
 pub fn open() -> Result<&'static dyn Network, String> {
@@ -48,7 +54,10 @@ struct Verbs {
 
 impl Verbs {
     fn open() -> Result<Self, String> {
-        let settings = Settings::from_variables()?;
+        let settings = Settings::from_variables().map_err(|fault| fault.to_string())?;
+        if settings.disabled {
+            return Err("ALLRING_IB_DISABLE or NCCL_IB_DISABLE is set".into());
+        }
         let library = Library::load()?;
         let (device, port) = port::choose(library, &settings)?;
         let device = Box::leak(Box::new(device));

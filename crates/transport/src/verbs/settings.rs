@@ -1,26 +1,26 @@
 //! The variables that steer the choice of a port.
 
 use allring_log::{parse_switch, variable};
+use allring_plan::Fault;
 
 pub(super) struct Settings {
+    pub disabled: bool,
     pub ports: Option<PortFilter>,
     pub gid_index: Option<u8>,
 }
 
 impl Settings {
-    /// Fails if a value is bad, or if verbs are switched off.
-    pub(super) fn from_variables() -> Result<Self, String> {
-        if read("IB_DISABLE", parse_switch)? == Some(true) {
-            return Err("ALLRING_IB_DISABLE or NCCL_IB_DISABLE is set".into());
-        }
-        let ports = read("IB_HCA", PortFilter::parse)?;
-        Ok(Self { ports, gid_index: read("IB_GID_INDEX", parse_gid_index)?.flatten() })
+    pub(super) fn from_variables() -> Result<Self, Fault> {
+        Ok(Self {
+            disabled: read("IB_DISABLE", parse_switch)? == Some(true),
+            ports: read("IB_HCA", PortFilter::parse)?,
+            gid_index: read("IB_GID_INDEX", parse_gid_index)?.flatten(),
+        })
     }
 }
 
-fn read<T>(suffix: &str, parse: fn(&str) -> Result<T, &'static str>) -> Result<Option<T>, String> {
+fn read<T>(suffix: &str, parse: fn(&str) -> Result<T, &'static str>) -> Result<Option<T>, Fault> {
     variable(&[&format!("ALLRING_{suffix}"), &format!("NCCL_{suffix}")], parse)
-        .map_err(|fault| fault.to_string())
 }
 
 /// As in NCCL, -1 leaves the choice to us.
