@@ -20,7 +20,7 @@ const SCAN_EVERY: Duration = Duration::from_millis(1);
 /// The path is given up when a packet has been resent this often, or after this long and this many unanswered
 /// queries of one packet.
 const MOST_RESENDS: u32 = 50;
-const SILENCE: (Duration, u32) = (Duration::from_secs(2), 10);
+const SILENCE: (Duration, u32) = (Duration::from_secs(2), 20);
 
 /// By the packet's index in its call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -149,7 +149,6 @@ fn a_late_worker_is_named_and_waited_for() {
 }
 
 #[test]
-#[ignore = "fails: ten unanswered queries of a lone packet happen by chance at this loss"]
 fn a_live_aggregator_is_never_given_up_on_the_worst_network() {
     let faults = Faults { duplication: 0, ..Faults::WORST };
     let mut network = Network::new(terms(Mode::Exact, 64, 1, 8), faults, 1);

@@ -88,7 +88,7 @@ impl Network {
     /// Returns each call's output, which must be the same on all workers.
     pub(crate) fn run(&mut self, calls: &[Call]) -> Vec<Vec<u8>> {
         let outputs = self.run_watched(calls, |_| {}).unwrap();
-        assert!(self.faults.loss == Faults::WORST.loss || self.failures().count() == 0);
+        assert_eq!(self.failures().next(), None);
         outputs
     }
 
