@@ -6,7 +6,7 @@ use allring::{
     Algorithm, Buffers, Call, Communicator, DataType, Op, Options, Scalar, Transport, bf16, f16,
 };
 use allring_plan::{Problem, SCHEDULED, Topology, schedule};
-use allring_trial::{Case, Collective, Data, Device, Keyword, Reduction, Rng, Trial};
+use allring_trial::{Case, Collective, Data, Device, Reduction, Rng, Trial};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
