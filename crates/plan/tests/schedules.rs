@@ -2,8 +2,7 @@
 
 use allring_plan::check::{TILES_TO_SATURATE, check};
 use allring_plan::{
-    Algorithm, Collective, CostModel, Form, Keyword, Place, Problem, SCHEDULED, Schedule, Topology,
-    schedule,
+    Algorithm, Collective, CostModel, Form, Place, Problem, SCHEDULED, Schedule, Topology, schedule,
 };
 
 const PATTERNS: [Collective; 8] = [

@@ -1,0 +1,36 @@
+#!/usr/bin/env python3
+"""Times whole local jobs, from the launch through one checked all-reduce to the last exit, and
+counts their data links.
+"""
+
+import os
+import statistics
+import subprocess
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+ROUNDS = 5
+
+
+def run(ranks: int, size: str) -> tuple[float, int]:
+    """Returns seconds, and links."""
+    command = [f"{ROOT}/target/release/allring", "bench", "all-reduce", "--ranks", str(ranks)]
+    command += ["-b", size, "-e", size, "-n", "1", "-w", "0"]
+    variables = os.environ | {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "SHM,NET"}
+    start = time.perf_counter()
+    job = subprocess.run(command, env=variables, capture_output=True, text=True, check=True)
+    # Both ends log a link.
+    return time.perf_counter() - start, (job.stdout + job.stderr).count("link to rank") // 2
+
+
+def main() -> None:
+    subprocess.run(["cargo", "build", "--release", "--quiet"], cwd=ROOT, check=True)
+    for size in ("8", "1M"):
+        for ranks in (8, 16, 32, 64):
+            seconds, links = zip(*(run(ranks, size) for _ in range(ROUNDS)), strict=True)
+            print(f"{ranks} ranks, {size}: {statistics.median(seconds):.2f} s, {max(links)} links")
+
+
+if __name__ == "__main__":
+    main()
