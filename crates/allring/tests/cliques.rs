@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use allring::{Clique, CliqueKey, Cliques, Communicator, ErrorKind, Options, UniqueId};
+use allring::{Clique, CliqueKey, Cliques, Communicator, ErrorKind, Options};
 use support::*;
 
 fn on_each(ranks: impl IntoIterator<Item = usize>, body: impl Fn(usize) + Sync) {
@@ -25,12 +25,12 @@ fn with_four_ranks(body: impl Fn(&Cliques, usize) + Sync) {
     in_each_rank(|process, processes| {
         let ranks = (process..4).step_by(processes);
         let members = ranks.clone().map(|rank| (rank, options()));
-        let cliques = Cliques::join(&UniqueId::new().unwrap(), 4, members).unwrap();
+        let cliques = Cliques::join(&shared_id(0), 4, members).unwrap();
         on_each(ranks, |rank| body(&cliques, rank));
     });
     for transport in TRANSPORTS {
         for processes in [1, 2, 4] {
-            Job::over(processes, transport).run();
+            Job::over(processes, transport).set("NCCL_SOCKET_IFNAME", "lo").run();
         }
     }
 }

@@ -113,18 +113,6 @@ fn strangers_at_a_running_rank_are_refused_without_harming_the_job() {
     }
 }
 
-/// Runs `body` in a child, which then exits as a program does.
-fn fork(body: impl FnOnce()) -> libc::pid_t {
-    // SAFETY: the child uses only the allocator, which the C library keeps usable, and system calls.
-    let child = unsafe { libc::fork() };
-    if child == 0 {
-        let passed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).is_ok();
-        std::process::exit(i32::from(!passed));
-    }
-    assert!(child > 0);
-    child
-}
-
 #[test]
 fn a_forked_child_that_exits_does_not_disturb_the_job() {
     with_each_rank(|comm| {

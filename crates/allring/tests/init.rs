@@ -19,18 +19,9 @@ fn sum_of_ranks(comm: &Communicator) -> usize {
 #[test]
 fn processes_meet_through_the_bytes_of_an_id() {
     in_each_rank(|rank, size| {
-        let path = setting::<std::path::PathBuf>("ID_FILE");
-        if rank == 2 {
-            std::fs::write(&path, UniqueId::new().unwrap().to_bytes()).unwrap();
-            post("id");
-        }
-        await_note("id");
-        let id = UniqueId::from_bytes(&std::fs::read(path).unwrap().try_into().unwrap()).unwrap();
-        assert_eq!(sum_of_ranks(&Communicator::new(&id, rank, size).unwrap()), 3);
+        assert_eq!(sum_of_ranks(&Communicator::new(&shared_id(2), rank, size).unwrap()), 3);
     });
-    let job = Job::new(3).set("NCCL_SOCKET_IFNAME", "lo");
-    let path = job.path("id.bin");
-    job.set("ID_FILE", path.display()).run();
+    Job::new(3).set("NCCL_SOCKET_IFNAME", "lo").run();
 }
 
 #[test]

@@ -132,18 +132,6 @@ fn a_low_memlock_limit_is_named() {
     over_verbs(2).run();
 }
 
-/// Runs `body` in a child, which then exits as a program does.
-fn fork(body: impl FnOnce()) -> libc::pid_t {
-    // SAFETY: the child's only thread takes no lock that the parent's other threads hold.
-    let child = unsafe { libc::fork() };
-    if child == 0 {
-        let passed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).is_ok();
-        std::process::exit(i32::from(!passed));
-    }
-    assert!(child > 0);
-    child
-}
-
 #[test]
 #[ignore = "needs an RDMA device"]
 fn links_work_while_a_forked_child_lives_and_after_it_exits() {

@@ -64,6 +64,17 @@ pub(crate) fn await_note(note: &str) {
     eventually(note, || setting::<PathBuf>(FOLDER).join(note).exists().then_some(()));
 }
 
+/// An id that rank `maker` makes, and passes to the others in a file.
+pub(crate) fn shared_id(maker: usize) -> allring::UniqueId {
+    let path = setting::<PathBuf>(FOLDER).join("id.bin");
+    if setting::<usize>("RANK") == maker {
+        fs::write(&path, allring::UniqueId::new().unwrap().to_bytes()).unwrap();
+        post("id");
+    }
+    await_note("id");
+    allring::UniqueId::from_bytes(&fs::read(path).unwrap().try_into().unwrap()).unwrap()
+}
+
 /// Waits until every rank has come here, without using a communicator.
 pub(crate) fn meet(place: &str) {
     post(&format!("{place}-{}", setting::<usize>("RANK")));
@@ -311,4 +322,16 @@ pub(crate) fn peak_memory() -> usize {
     let status = fs::read_to_string("/proc/self/status").unwrap();
     let line = status.lines().find(|line| line.starts_with("VmHWM")).unwrap();
     line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() << 10
+}
+
+/// Runs `body` in a child, which then exits as a program does.
+pub(crate) fn fork(body: impl FnOnce()) -> libc::pid_t {
+    // SAFETY: the child's only thread takes no lock that the parent's other threads hold.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        let passed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).is_ok();
+        std::process::exit(i32::from(!passed));
+    }
+    assert!(child > 0);
+    child
 }
