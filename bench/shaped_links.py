@@ -59,6 +59,8 @@ def be_rank(hosts: int, each: int, rank: int) -> None:
     # This makes Gloo's threads faster.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     groups = {backend: dist.new_group(backend=backend) for backend in ("allring", "gloo")}
+    os.environ["ALLRING_REPRODUCIBLE"] = "0"
+    groups["allring in any order"] = dist.new_group(backend="allring")
     bound = 2 * (hosts - 1) / hosts * BYTES / RATE
     for dtype in (torch.float32, torch.bfloat16):
         data = torch.zeros(BYTES // dtype.itemsize, dtype=dtype)
