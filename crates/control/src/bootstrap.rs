@@ -18,7 +18,7 @@ use crate::wire::{Purpose, Reply, Request, decode, encode};
 use crate::{Candidates, Card, InterfaceFilter, MOST_ADDRESSES, Rendezvous, Ticket, rendezvous};
 
 /// How often a waiting rank looks for a cancellation.
-const SLICE: Duration = Duration::from_millis(10);
+const SLICE: Duration = Duration::from_millis(20);
 /// How long a rank that gives up goes on with a handshake, so that it can tell the others.
 const HANDSHAKE_GRACE: Duration = Duration::from_millis(500);
 const WARN_AFTER: Duration = Duration::from_secs(10);
@@ -168,7 +168,7 @@ impl Visit<'_> {
                     ..fault
                 });
             }
-            let pause = (self.start.elapsed() / 8).clamp(SLICE / 10, 5 * SLICE);
+            let pause = (self.start.elapsed() / 8).clamp(SLICE / 20, 2 * SLICE);
             match shaking_hands.or(approaches.iter().find_map(Approach::connection)) {
                 Some(connection) => connection.wait(pause),
                 None => std::thread::sleep(pause),

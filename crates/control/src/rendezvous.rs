@@ -91,7 +91,7 @@ impl Server {
         loop {
             let stopping = stop.load(Relaxed);
             let pause = Duration::from_micros(10_000 + 250 * self.seats.len() as u64);
-            let idle = self.told == 0 && !stopping;
+            let idle = self.reported == self.told && self.failure.is_none() && !stopping;
             self.board.wait(if idle {
                 Duration::from_secs(1)
             } else {

@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 thread_local!(static HOOK: Cell<Option<*const dyn Fn()>> = const { Cell::new(None) });
 
-/// Runs `body`. Each time that it is about to sleep, which is at least every 10 ms of a wait, `hook` runs
+/// Runs `body`. Each time that it is about to sleep, which is at least every 20 ms of a wait, `hook` runs
 /// first. The hook may run under a communicator's locks, so it must make no call on one.
 pub fn before_each_sleep<T>(hook: &dyn Fn(), body: impl FnOnce() -> T) -> T {
     struct Restore(Option<*const dyn Fn()>);

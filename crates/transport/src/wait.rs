@@ -16,8 +16,10 @@ const YIELD_FOR: Duration = Duration::from_millis(1);
 const POLLS_BETWEEN_CLOCKS: u32 = 32;
 
 /// No sleep is longer, so a waiter sees a cancellation or a peer's death this soon.
-const LONGEST_SLEEP: Duration = Duration::from_millis(10);
-/// The longest sleep when some of what we wait for cannot wake us, unless it is 1% of the wait.
+const LONGEST_SLEEP: Duration = Duration::from_millis(20);
+/// The longest sleep, unless it is 1% of the wait.
+const LONGEST_EARLY_SLEEP: Duration = Duration::from_millis(10);
+/// The same, when some of what we wait for cannot wake us.
 const LONGEST_NAP: Duration = Duration::from_millis(1);
 const SHORTEST_SLEEP: Duration = Duration::from_micros(30);
 
@@ -124,10 +126,8 @@ impl Interest {
     pub fn sleep(self, waited: Duration) {
         crate::interrupt::run_hook();
         let sources = self.doorbells.len() + usize::from(!self.sockets.is_empty());
-        let longest = match sources == 1 && !self.silent {
-            true => LONGEST_SLEEP,
-            false => (waited / 100).clamp(LONGEST_NAP, LONGEST_SLEEP),
-        };
+        let early = if sources == 1 && !self.silent { LONGEST_EARLY_SLEEP } else { LONGEST_NAP };
+        let longest = (waited / 100).clamp(early, LONGEST_SLEEP);
         let nanoseconds = (waited / 8).clamp(SHORTEST_SLEEP, longest).subsec_nanos();
         let timeout = Timespec { tv_sec: 0, tv_nsec: nanoseconds.into() };
         // Whatever ends the sleep, the caller polls again.
