@@ -3,6 +3,7 @@
 
 use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
 use std::io;
+use std::sync::OnceLock;
 
 use super::abi::*;
 
@@ -64,7 +65,8 @@ impl Library {
             check("ibv_fork_init", unsafe { (library.ibv_fork_init)() })
                 .map_err(|error| format!("{error} (RDMAV_FORK_SAFE=1 may help)"))?;
         }
-        Ok(Box::leak(Box::new(library)))
+        static LOADED: OnceLock<Library> = OnceLock::new();
+        Ok(LOADED.get_or_init(|| library))
     }
 }
 
