@@ -104,6 +104,11 @@ impl Network {
     pub(crate) fn job(&self, placement: &[usize]) -> Job {
         let mut job = Job::new(placement.len());
         job.hosts = placement.iter().map(|&host| self.hosts[host].clone()).collect();
+        for (rank, host) in placement.iter().enumerate() {
+            let among = |ranks: &[usize]| ranks.iter().filter(|&other| other == host).count();
+            job = job.set_on(rank, "LOCAL_RANK", among(&placement[..rank]));
+            job = job.set_on(rank, "LOCAL_WORLD_SIZE", among(placement));
+        }
         job.set("ALLRING_COMM_ID", format!("{}:29500", Self::address(placement[0])))
     }
 }
