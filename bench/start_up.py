@@ -13,10 +13,10 @@ ROOT = Path(__file__).resolve().parent.parent
 ROUNDS = 5
 
 
-def run(ranks: int, size: str) -> tuple[float, int]:
+def run(ranks: int) -> tuple[float, int]:
     """Returns seconds, and links."""
     command = [f"{ROOT}/target/release/allring", "bench", "all-reduce", "--ranks", str(ranks)]
-    command += ["-b", size, "-e", size, "-n", "1", "-w", "0"]
+    command += ["-b", "8", "-e", "8", "-n", "1", "-w", "0"]
     variables = os.environ | {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "SHM,NET"}
     start = time.perf_counter()
     job = subprocess.run(command, env=variables, capture_output=True, text=True, check=True)
@@ -26,10 +26,9 @@ def run(ranks: int, size: str) -> tuple[float, int]:
 
 def main() -> None:
     subprocess.run(["cargo", "build", "--release", "--quiet"], cwd=ROOT, check=True)
-    for size in ("8", "1M"):
-        for ranks in (8, 16, 32, 64):
-            seconds, links = zip(*(run(ranks, size) for _ in range(ROUNDS)), strict=True)
-            print(f"{ranks} ranks, {size}: {statistics.median(seconds):.2f} s, {max(links)} links")
+    for ranks in (8, 16, 32, 64):
+        seconds, links = zip(*(run(ranks) for _ in range(ROUNDS)), strict=True)
+        print(f"{ranks} ranks: {statistics.median(seconds):.2f} s, {max(links)} links")
 
 
 if __name__ == "__main__":
