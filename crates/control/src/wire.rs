@@ -15,7 +15,7 @@ use crate::lateness::Alibi;
 use crate::recorder::Entry;
 
 pub const MAGIC: [u8; 8] = *b"allring\0";
-pub const VERSION: u16 = 1;
+pub const VERSION: u16 = 2;
 
 pub(crate) fn version_conflict(theirs: u16) -> String {
     format!("speaks allring protocol version {theirs}, and this build speaks version {VERSION}")

@@ -2,8 +2,8 @@
 //! only what all ranks know alike, so all ranks pick the same.
 
 use crate::{
-    Algorithm, Collective, Form, Problem, Rank, SCHEDULED, Schedule, Topology, Transport, WINDOW,
-    order, schedule,
+    Algorithm, Collective, DEPTH, Form, Problem, Rank, SCHEDULED, Schedule, Topology, Transport,
+    WINDOW, order, schedule,
 };
 
 /// An algorithm that connects a rank to more peers than this is used only where there is no other,
@@ -15,6 +15,9 @@ const SAMPLE: usize = 8;
 
 /// Nanoseconds for one rank to get its turn on a core that it shares.
 const TURN: f64 = 1500.0;
+
+/// Nanoseconds to combine a byte, or to read or write one of a rank's own memory.
+const OWN_BYTE: f64 = 0.005;
 
 /// What a transport costs, in nanoseconds.
 struct Prices {
@@ -45,7 +48,8 @@ pub fn message_limit(topology: &Topology) -> usize {
         Transport::Shm => 64 << 10,
         Transport::Tcp | Transport::Verbs | Transport::Plugin => 256 << 10,
     };
-    let affordable = BUDGET / (2 * (WINDOW + 1) * topology.size());
+    // Each direction of a shared-memory link has a ring, and trays.
+    let affordable = BUDGET / (2 * (WINDOW + 1 + DEPTH + 1) * topology.size());
     (1 << affordable.max(1).ilog2()).clamp(SMALLEST, preferred)
 }
 
@@ -211,6 +215,10 @@ impl Load {
         let blocks = if exchanges { topology.size() } else { schedule.blocks };
         let mut load = Self::default();
         for step in &schedule.steps {
+            let places = step.sources.iter().map(|source| &source.place).chain(&step.sinks);
+            let passes =
+                places.filter(|place| place.peer().is_none()).count() + step.sources.len() - 1;
+            load.per_byte += (passes * step.blocks.len()) as f64 / blocks as f64 * OWN_BYTE;
             let sent = step.receivers().map(|peer| (0, peer, step.form));
             let received = step.sources.iter().filter_map(|s| Some((1, s.place.peer()?, s.form)));
             for (way, peer, form) in sent.chain(received) {

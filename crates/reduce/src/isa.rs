@@ -53,7 +53,13 @@ impl InstructionSet {
 /// Every method is unsafe because the processor must support the set; the loops also have the
 /// requirements of [`BinaryLoop::run`] and [`UnaryLoop::run`].
 pub(crate) trait Isa {
-    unsafe fn binary<L: BinaryLoop>(left: *const u8, right: *const u8, to: *mut u8, count: usize);
+    unsafe fn binary<L: BinaryLoop>(
+        left: *const u8,
+        right: *const u8,
+        to: *mut u8,
+        copy: *mut u8,
+        count: usize,
+    );
     unsafe fn unary<L: UnaryLoop>(from: *const u8, to: *mut u8, count: usize, argument: u64);
 
     /// Stores a batch at `to`, which is aligned to 32 bytes, past the cache where the set can.
@@ -77,9 +83,9 @@ pub(crate) trait Isa {
 macro_rules! loops {
     ($(#[$features:meta])?) => {
         $(#[$features])?
-        unsafe fn binary<L: BinaryLoop>(left: *const u8, right: *const u8, to: *mut u8, count: usize) {
+        unsafe fn binary<L: BinaryLoop>(left: *const u8, right: *const u8, to: *mut u8, copy: *mut u8, count: usize) {
             // SAFETY: the caller's requirements are the same.
-            unsafe { L::run::<Self>(left, right, to, count) }
+            unsafe { L::run::<Self>(left, right, to, copy, count) }
         }
 
         $(#[$features])?

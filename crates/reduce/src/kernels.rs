@@ -7,12 +7,20 @@ use allring_plan::{DataType, Operator};
 use crate::arithmetic::{And, Combine, Lane, Max, Min, Or, Prod, Sum, Xor};
 use crate::codec::{Batch, Bf16, Codec, F8E4M3, F8E5M2, F16, LANES, Plain, map};
 use crate::isa::{InstructionSet, Isa, Level, Portable};
+use crate::streaming::{AHEAD, LINE, prefetch};
 
 pub(crate) trait BinaryLoop {
     /// # Safety
     /// The processor must support `I`, and each pointer must be valid for `count` elements, at any
     /// alignment. `to` may equal a source whose elements have its size, and must not otherwise overlap.
-    unsafe fn run<I: Isa>(left: *const u8, right: *const u8, to: *mut u8, count: usize);
+    /// `copy` is null, or gets the result too and overlaps nothing.
+    unsafe fn run<I: Isa>(
+        left: *const u8,
+        right: *const u8,
+        to: *mut u8,
+        copy: *mut u8,
+        count: usize,
+    );
 }
 
 pub(crate) trait UnaryLoop {
@@ -35,6 +43,24 @@ unsafe fn store<C: Codec, T>(base: *mut u8, index: usize, value: T) {
     unsafe { base.cast::<C::Stored>().add(index).cast::<T>().write_unaligned(value) }
 }
 
+/// Arrays of this many elements are likely to be followed by more of the same.
+const LONG: usize = 8 * LANES + 1;
+
+/// Asks for the lines of a later batch of each array. It also keeps the compiler from vectorising across
+/// batches, which it would do with gathers, five times slower.
+#[inline(always)]
+fn look_ahead<C: Codec, const N: usize>(arrays: [*const u8; N], index: usize, count: usize) {
+    std::hint::black_box(());
+    let size = size_of::<C::Stored>();
+    if count >= LONG {
+        for array in arrays {
+            for line in 0..(LANES * size).div_ceil(LINE) {
+                prefetch(array.wrapping_add(index * size + AHEAD + line * LINE));
+            }
+        }
+    }
+}
+
 /// With `STREAM`, `to` must be aligned to a cache line, and a fence must follow.
 struct Zip<From, To, O, const STREAM: bool = false>(PhantomData<(From, To, O)>);
 
@@ -42,9 +68,19 @@ impl<From: Codec, To: Codec<Wide = From::Wide>, O: Combine<From::Wide>, const ST
     BinaryLoop for Zip<From, To, O, STREAM>
 {
     #[inline(always)]
-    unsafe fn run<I: Isa>(left: *const u8, right: *const u8, to: *mut u8, count: usize) {
+    unsafe fn run<I: Isa>(
+        left: *const u8,
+        right: *const u8,
+        to: *mut u8,
+        copy: *mut u8,
+        count: usize,
+    ) {
         let mut index = 0;
         while index + LANES <= count {
+            look_ahead::<From, _>([left, right], index, count);
+            if !STREAM {
+                look_ahead::<To, _>([to.cast_const()], index, count);
+            }
             // SAFETY: the batch is within `count`, and is read whole before it is written.
             unsafe {
                 let mut result = From::widen_batch::<I>(load::<From, Batch<_>>(left, index));
@@ -57,6 +93,9 @@ impl<From: Codec, To: Codec<Wide = From::Wide>, O: Combine<From::Wide>, const ST
                     true => I::stream(to.add(index * size_of::<To::Stored>()), result),
                     false => store::<To, _>(to, index, result),
                 }
+                if !copy.is_null() {
+                    store::<To, _>(copy, index, result);
+                }
             }
             index += LANES;
         }
@@ -64,8 +103,11 @@ impl<From: Codec, To: Codec<Wide = From::Wide>, O: Combine<From::Wide>, const ST
             // SAFETY: the element is within `count`.
             unsafe {
                 let (left, right) = (load::<From, _>(left, index), load::<From, _>(right, index));
-                let result = O::combine(From::widen(left), From::widen(right));
-                store::<To, _>(to, index, To::narrow(result));
+                let result = To::narrow(O::combine(From::widen(left), From::widen(right)));
+                store::<To, _>(to, index, result);
+                if !copy.is_null() {
+                    store::<To, _>(copy, index, result);
+                }
             }
         }
     }
@@ -92,6 +134,7 @@ impl<From: Codec, To: Codec<Wide = From::Wide>, const ACTION: u8> UnaryLoop
         };
         let mut index = 0;
         while index + LANES <= count {
+            look_ahead::<From, _>([from], index, count);
             // SAFETY: the batch is within `count`, and is read whole before it is written.
             unsafe {
                 let wide = From::widen_batch::<I>(load::<From, Batch<_>>(from, index));
@@ -112,7 +155,7 @@ impl<From: Codec, To: Codec<Wide = From::Wide>, const ACTION: u8> UnaryLoop
     }
 }
 
-type Binary = unsafe fn(*const u8, *const u8, *mut u8, usize);
+type Binary = unsafe fn(*const u8, *const u8, *mut u8, *mut u8, usize);
 pub(crate) type Unary = unsafe fn(*const u8, *mut u8, usize, u64);
 
 pub(crate) struct Kernels {

@@ -36,12 +36,21 @@ pub struct Operand {
 #[derive(Clone, Copy, Debug)]
 pub struct Target {
     pub data: *mut u8,
+    /// Null, or a second place for the result, which is always cached.
+    pub copy: *mut u8,
     /// Whether to store accumulators rather than elements.
     pub wide: bool,
     /// Whether every rank is now included, so that an average is due its division.
     pub finished: bool,
     /// Whether to bypass the cache.
     pub streaming: bool,
+}
+
+impl Target {
+    #[inline]
+    fn copy_at(&self, offset: usize) -> *mut u8 {
+        if self.copy.is_null() { self.copy } else { self.copy.wrapping_add(offset) }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -82,7 +91,7 @@ impl Reducer {
     ///
     /// # Safety
     /// Each pointer must be valid for `count` values in its encoding, at any alignment. The target
-    /// may equal operands whose values have its size, and must not otherwise overlap any.
+    /// may equal operands whose values have its size, and must not otherwise overlap any. Its copy overlaps nothing.
     #[inline]
     pub unsafe fn reduce(&self, operands: &[Operand], target: Target, count: usize) {
         let _mode = DefaultFloatMode::enter();
@@ -113,13 +122,14 @@ impl Reducer {
                     left.data.add(skip),
                     right.data.add(skip),
                     target.data.add(skip),
+                    target.copy_at(skip),
                     count - cached,
                 )
             };
             streaming::fence();
         }
         // SAFETY: the caller's requirements are the same.
-        unsafe { combine(left.data, right.data, target.data, cached) }
+        unsafe { combine(left.data, right.data, target.data, target.copy, cached) }
     }
 
     fn divides(&self, target: Target) -> bool {
@@ -139,12 +149,18 @@ impl Reducer {
             let to = target.data.wrapping_add(start * target_size);
             // Strips end on the target's cache lines.
             let len = (per_strip - to.addr() % streaming::LINE / target_size).min(count - start);
-            let data = if target.streaming { staging } else { to };
+            let data = match target.copy_at(start * target_size) {
+                copy if !copy.is_null() => copy,
+                _ if target.streaming => staging,
+                _ => to,
+            };
             // SAFETY: the strip is within `count` and fits each of `strips`; the fence follows.
             unsafe {
                 self.reduce_strip(operands, start, len, strips, Target { data, ..target });
                 if target.streaming {
-                    streaming::copy_unfenced(staging, to, len * target_size);
+                    streaming::copy_unfenced(data, to, len * target_size);
+                } else if data != to {
+                    to.copy_from_nonoverlapping(data, len * target_size);
                 }
             }
             start += len;
@@ -159,6 +175,7 @@ impl Reducer {
     ///
     /// # Safety
     /// As for [`Self::reduce`], and `strips` must hold `STACK` strips that fit `len` accumulators.
+    /// The target's copy is not written.
     #[inline(always)]
     unsafe fn reduce_strip(
         &self,
@@ -203,7 +220,13 @@ impl Reducer {
                     if last { (target.data, target.wide) } else { (strip(depth), true) };
                 // SAFETY: all three hold `len` values, and `to` can only equal a source of its size.
                 unsafe {
-                    kernels.combine[usize::from(wide)][usize::from(to_wide)](left, right, to, len)
+                    kernels.combine[usize::from(wide)][usize::from(to_wide)](
+                        left,
+                        right,
+                        to,
+                        std::ptr::null_mut(),
+                        len,
+                    )
                 };
                 if last {
                     return;

@@ -5,6 +5,18 @@ use std::ptr::copy_nonoverlapping;
 
 pub(crate) const LINE: usize = 64;
 
+/// How far ahead loops ask for memory. The processor does so itself only within a page.
+pub const AHEAD: usize = 2048;
+
+#[inline(always)]
+pub(crate) fn prefetch(_line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has SSE, and a prefetch of any address changes nothing.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_line.cast());
+    }
+}
+
 /// Like [`copy_nonoverlapping`], for a destination that will not be read soon.
 ///
 /// # Safety
@@ -33,6 +45,9 @@ pub(crate) unsafe fn copy_unfenced(from: *const u8, to: *mut u8, bytes: usize) {
         }
         for line in 0..(end - start) / LINE {
             let offset = start + line * LINE;
+            if offset + AHEAD < end {
+                prefetch(from.add(offset + AHEAD));
+            }
             let parts = from.add(offset).cast::<[__m128i; 4]>().read_unaligned();
             for (index, part) in parts.into_iter().enumerate() {
                 _mm_stream_si128(to.add(offset).cast::<__m128i>().add(index), part);
@@ -59,13 +74,13 @@ pub unsafe fn copy_reclaiming(from: *const u8, to: *mut u8, bytes: usize) {
     if is_x86_feature_detected!("avx2") {
         #[target_feature(enable = "avx2")]
         unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize) {
-            const AHEAD: usize = 1024;
             let early = bytes.saturating_sub(AHEAD) / LINE * LINE;
             // SAFETY: every access is within `bytes`, and a prefetch changes nothing.
             unsafe {
                 for line in 0..early / LINE {
                     let (from, to) = (from.add(line * LINE), to.add(line * LINE));
                     std::arch::asm!("prefetchw [{}]", in(reg) to.add(AHEAD), options(nostack, preserves_flags, readonly));
+                    prefetch(from.add(AHEAD));
                     copy_nonoverlapping(from, to, LINE);
                 }
                 copy_nonoverlapping(from.add(early), to.add(early), bytes - early);

@@ -9,7 +9,7 @@ fn reduce(
     inputs: &[Vec<u8>],
     encoding: Encoding,
     shift: usize,
-    streaming: bool,
+    [streaming, copies]: [bool; 2],
 ) -> Vec<u8> {
     let leaves: Vec<_> = (0..inputs.len()).map(|rank| rank..rank + 1).collect();
     let shifted: Vec<_> =
@@ -21,10 +21,13 @@ fn reduce(
     };
     let operands: Vec<_> = shifted.iter().zip(order::merges(&leaves)).map(operand).collect();
     let mut output = vec![0xa5; shift + inputs[0].len() + 64];
-    let target =
-        Target { data: output[shift..].as_mut_ptr(), wide: false, finished: true, streaming };
+    let mut second = output.clone();
+    let copy = if copies { second[shift..].as_mut_ptr() } else { std::ptr::null_mut() };
+    let data = output[shift..].as_mut_ptr();
+    let target = Target { data, copy, wide: false, finished: true, streaming };
     // SAFETY: the operands and the target are distinct vectors of this length.
     unsafe { reducer.reduce(&operands, target, inputs[0].len() / reducer.size(false)) };
+    assert!(!copies || second == output, "the copy differs");
     assert!(output.drain(shift + inputs[0].len()..).all(|byte| byte == 0xa5), "wrote past the end");
     output.split_off(shift)
 }
@@ -37,7 +40,8 @@ fn assert_matches(data_type: DataType, operator: Operator, inputs: &[Vec<u8>], r
         if operator == Operator::PreMulSum { Encoding::Unscaled } else { Encoding::Element };
     for set in InstructionSet::available() {
         let reducer = Reducer::new(set, data_type, operator, inputs.len(), scalar).unwrap();
-        let actual = reduce(reducer, inputs, encoding, rng.below(17), rng.below(2) == 0);
+        let actual =
+            reduce(reducer, inputs, encoding, rng.below(17), [2, 2].map(|two| rng.below(two) == 0));
         assert!(actual == expected, "{} {reduction:?}", set.name());
     }
 }
@@ -98,7 +102,7 @@ fn subnormals_survive_a_thread_that_flushes_them() {
     let tiny = 3u32.to_ne_bytes().to_vec();
     let flushing = 0x9fc0;
     let normal = swap_mode(flushing);
-    let sum = reduce(reducer, &[tiny.clone(), tiny], Encoding::Element, 0, false);
+    let sum = reduce(reducer, &[tiny.clone(), tiny], Encoding::Element, 0, [false; 2]);
     assert_eq!(swap_mode(normal) & !0x3f, flushing, "the caller's mode is put back");
     assert_eq!(sum, 6u32.to_ne_bytes());
 }

@@ -179,6 +179,7 @@ impl Pool {
                 let operands: Vec<_> =
                     values.chunks(payload).zip(&self.merges).map(operand).collect();
                 let target = Target {
+                    copy: std::ptr::null_mut(),
                     data: self.result.as_mut_ptr(),
                     wide: false,
                     finished: true,

@@ -19,7 +19,13 @@ fn widen(reduction: Reduction, seed: u64, rank: usize, count: usize) -> Vec<u8> 
     let mut wide = vec![0; count * reducer.size(true)];
     let encoding =
         if operator == Operator::PreMulSum { Encoding::Unscaled } else { Encoding::Element };
-    let target = Target { data: wide.as_mut_ptr(), wide: true, finished: false, streaming: false };
+    let target = Target {
+        data: wide.as_mut_ptr(),
+        copy: std::ptr::null_mut(),
+        wide: true,
+        finished: false,
+        streaming: false,
+    };
     // SAFETY: both hold `count` values.
     unsafe {
         reducer.reduce(&[Operand { data: input.as_ptr(), encoding, merges: 0 }], target, count)

@@ -4,7 +4,7 @@
 use std::sync::atomic::Ordering::{self, Relaxed};
 
 use allring_plan::Signature;
-use allring_transport::shm::ring::{ALIGNMENT, Consumer, Memory, Producer, Spot};
+use allring_transport::shm::ring::{ALIGNMENT, Consumer, Memory, Producer, Spot, TRAYS, Trays};
 use loom::cell::UnsafeCell;
 use loom::sync::Arc;
 use loom::sync::atomic::AtomicU32;
@@ -27,6 +27,8 @@ struct Model {
     headers: [UnsafeCell<(Signature, u32)>; CELLS],
     inline: [UnsafeCell<u64>; CELLS],
     lines: [UnsafeCell<u64>; LINES],
+    /// Both directions share them.
+    trays: Arc<[[UnsafeCell<u64>; 2]; TRAYS]>,
 }
 
 impl Model {
@@ -34,6 +36,7 @@ impl Model {
         match spot {
             Spot::Cell(cell) => &self.inline[cell..=cell],
             Spot::Area(offset) => &self.lines[offset / ALIGNMENT..][..len.div_ceil(ALIGNMENT)],
+            Spot::Tray(tray) => &self.trays[tray][..len.div_ceil(ALIGNMENT)],
         }
     }
 }
@@ -74,58 +77,97 @@ impl Memory for Model {
     }
 }
 
-/// Sends what is left of `lengths`, and stops when the ring is full. A thread that spun instead would
-/// give loom endless interleavings.
-fn send(memory: &Model, producer: &mut Producer<CELLS>, lengths: &[usize], sent: &mut usize) {
-    while let Some(&len) = lengths.get(*sent)
-        && let Some(spot) = producer.reserve(memory, len)
-    {
-        *sent += 1;
-        let sequence = *sent as u64;
-        memory.payload(spot, len).iter().for_each(|line| write(line, sequence));
-        producer.commit(memory, &Signature { sequence, ..Signature::default() }, len);
+/// One end of a link.
+struct End {
+    outgoing: Arc<Model>,
+    incoming: Arc<Model>,
+    producer: Producer<CELLS>,
+    consumer: Consumer<CELLS>,
+    trays: Trays,
+    /// The lengths of the messages that it sends, and of those that it receives.
+    lengths: [&'static [usize]; 2],
+    sent: usize,
+    received: usize,
+}
+
+impl End {
+    /// Sends until the ring is full. A thread that spun instead would give loom endless interleavings.
+    fn send(&mut self) {
+        let memory = &*self.outgoing;
+        while let Some(&len) = self.lengths[0].get(self.sent)
+            && let Some(spot) = self.producer.reserve(memory, &mut self.trays, len)
+        {
+            self.sent += 1;
+            let sequence = self.sent as u64;
+            memory.payload(spot, len).iter().for_each(|line| write(line, sequence));
+            self.producer.commit(memory, &Signature { sequence, ..Signature::default() }, len);
+        }
+    }
+
+    /// Receives and checks messages until the ring is empty.
+    fn receive(&mut self) {
+        let memory = &*self.incoming;
+        while let Some(&expected) = self.lengths[1].get(self.received)
+            && let Some((signature, len)) = self.consumer.peek(memory)
+        {
+            self.received += 1;
+            assert_eq!((signature.sequence, len), (self.received as u64, expected));
+            let payload = memory.payload(self.consumer.locate(len), len);
+            assert!(payload.iter().all(|line| read(line) == signature.sequence));
+            self.consumer.release(memory, &mut self.trays);
+        }
+    }
+
+    fn take_turn(&mut self) {
+        self.receive();
+        self.send();
     }
 }
 
-/// Receives and checks messages until the ring is empty.
-fn receive(
-    memory: &Model,
-    consumer: &mut Consumer<CELLS>,
-    lengths: &[usize],
-    received: &mut usize,
-) {
-    while let Some((signature, len)) = consumer.peek(memory) {
-        assert_eq!(len, lengths[*received]);
-        *received += 1;
-        assert_eq!(signature.sequence, *received as u64);
-        let payload = memory.payload(consumer.locate(len), len);
-        assert!(payload.iter().all(|line| read(line) == signature.sequence));
-        consumer.release(memory);
-    }
-}
-
-fn transfer(lengths: &'static [usize], weaken: Weaken) {
+/// `lengths` has what each end sends.
+fn exchange(lengths: [&'static [usize]; 2], trays: fn(usize) -> Trays, weaken: Weaken) {
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(4);
     model.check(move || {
-        let (stamps, released, headers, inline, lines) = Default::default();
-        let memory = Arc::new(Model { weaken, stamps, released, headers, inline, lines });
-        let shared = Arc::clone(&memory);
-        let sender = thread::spawn(move || {
-            let (mut producer, mut sent) = (Producer::new(LINES * ALIGNMENT), 0);
-            send(&shared, &mut producer, lengths, &mut sent);
-            (producer, sent)
+        let shared = Arc::default();
+        let halves = [(); 2].map(|()| {
+            let (stamps, released, headers, inline, lines) = Default::default();
+            let trays = Arc::clone(&shared);
+            Arc::new(Model { weaken, stamps, released, headers, inline, lines, trays })
         });
-        let (mut consumer, mut received) = (Consumer::new(LINES * ALIGNMENT), 0);
-        receive(&memory, &mut consumer, lengths, &mut received);
+        let [mut one, mut other] = [0, 1].map(|side| End {
+            outgoing: Arc::clone(&halves[side]),
+            incoming: Arc::clone(&halves[1 - side]),
+            producer: Producer::new(LINES * ALIGNMENT),
+            consumer: Consumer::new(LINES * ALIGNMENT),
+            trays: trays(side),
+            lengths: [lengths[side], lengths[1 - side]],
+            sent: 0,
+            received: 0,
+        });
+        let thread = thread::spawn(move || {
+            one.send();
+            one.take_turn();
+            one
+        });
+        other.take_turn();
         // Wherever the race stopped, the rest must still get through.
-        let (mut producer, mut sent) = sender.join().unwrap();
-        for _ in lengths {
-            send(&memory, &mut producer, lengths, &mut sent);
-            receive(&memory, &mut consumer, lengths, &mut received);
+        let mut one = thread.join().unwrap();
+        for _ in lengths.concat() {
+            one.take_turn();
+            other.take_turn();
         }
-        assert_eq!(received, lengths.len());
+        assert_eq!([other.received, one.received], lengths.map(<[usize]>::len));
     });
+}
+
+fn transfer(lengths: &'static [usize], weaken: Weaken) {
+    exchange([lengths, &[]], |_| Trays::default(), weaken);
+}
+
+#[test]
+fn trays_go_back_and_forth_without_a_race() {
+    exchange([&[128, 64, 100, 64], &[64, 128, 64]], Trays::of_side, Weaken::Nothing);
 }
 
 #[test]

@@ -139,11 +139,21 @@ impl Links {
         self.healthy(peer).is_some_and(|link| matches!(link.flush(), Ok(true)))
     }
 
-    /// Looks for a message up to `polls` times.
+    /// Waits a moment for a message: spinning, or if `crowded` by letting the other ranks run.
     #[inline(always)]
-    pub(crate) fn peek_briefly(&mut self, peer: Rank, polls: usize) -> Option<Message> {
+    pub(crate) fn peek_briefly(&mut self, peer: Rank, crowded: bool) -> Option<Message> {
+        const TURNS: usize = 3;
         let link = self.healthy(peer)?;
-        (0..polls).map_while(|_| link.peek().ok()).flatten().next()
+        if !crowded {
+            return link.peek_briefly();
+        }
+        for _ in 0..TURNS {
+            match link.peek().ok()? {
+                None => std::thread::yield_now(),
+                message => return message,
+            }
+        }
+        None
     }
 
     #[inline]

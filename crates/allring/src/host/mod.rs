@@ -199,9 +199,12 @@ impl Engine {
         if let Route::Planned(plan, from) = &mut route {
             let Machinery { planner, links, workspace } = &mut self.machinery;
             let plan = planner.plan(*plan);
-            match short::try_one_shot(job, plan, planner, links, &mut workspace.operands, member) {
+            match short::try_all(job, plan, planner, links, &mut workspace.operands, member) {
                 Some(cursor) => *from = cursor,
-                None => return Ok(self.succeed(job, Algorithm::OneShot)),
+                None => {
+                    let algorithm = plan.algorithm;
+                    return Ok(self.succeed(job, algorithm));
+                }
             }
         }
         self.drive(member, job, route).inspect_err(|_| self.close_aggregation())

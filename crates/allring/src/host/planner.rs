@@ -9,6 +9,7 @@ use allring_plan::{
 };
 use allring_reduce::InstructionSet;
 
+use super::short;
 use crate::job::Job;
 use crate::member::Member;
 
@@ -19,6 +20,8 @@ pub(super) struct Plan {
     /// The peers that it sends to.
     pub receivers: Vec<Rank>,
     pub reads_output: bool,
+    /// Whether a call of one tile can take the shortcut.
+    pub is_short: bool,
 }
 
 /// What is known about one collective, with one kind of arithmetic.
@@ -53,7 +56,7 @@ impl Planner {
                 && member.settings.algorithm != Some(Algorithm::Ring),
             instruction_set,
             message_limit: message_limit(&member.topology),
-            streaming_from: last_level_cache() / (2 * member.sharing_machine),
+            streaming_from: last_level_cache() / (4 * member.sharing_machine),
         }
     }
 
@@ -151,6 +154,7 @@ impl Plan {
             peers: schedule.peers(),
             receivers,
             reads_output: schedule.reads_output(),
+            is_short: short::suits(&schedule),
             schedule,
         }
     }

@@ -1,22 +1,31 @@
-//! A shortcut for the one-shot schedule when it takes a single message, where interpreting the schedule
-//! would cost more than moving the data. It sends the same messages as the schedule, and hands over to
-//! it as soon as anything is late or amiss, so it needs no waiting or error handling of its own.
+//! A shortcut for a call that fits one tile and needs no partial results, where setting up a run would cost
+//! more than moving the data. It sends the same messages as a run, and hands over to one as soon as anything
+//! is late or amiss, so it needs no waiting or error handling of its own.
 
-use allring_plan::{Cursor, Operator};
+use std::ptr;
+
+use allring_plan::{Cursor, Form, Layout, Operator, Place, Schedule, Step};
 use allring_reduce::{Encoding, Operand, Reducer, Target};
 
 use super::links::Links;
 use super::planner::{Plan, Planner};
-use crate::Algorithm;
 use crate::job::Job;
 use crate::member::Member;
 
-/// Looks at a link this often before handing over.
-const POLLS: usize = 64;
+/// Whether every step moves one block of elements, and reduces, if at all, into the output.
+pub(super) fn suits(schedule: &Schedule) -> bool {
+    let plain = |step: &Step| {
+        step.blocks.len() == 1
+            && step.sources.iter().all(|source| source.form != Form::Partial)
+            && (step.sources.len() == 1
+                || step.form == Form::Finished && step.sinks.contains(&Place::Output))
+    };
+    schedule.cells == 0 && schedule.width == 1 && schedule.steps.iter().all(plain)
+}
 
-/// Returns `None` if the job is done, or else where the schedule must take it up.
+/// Returns `None` if the job is done, or else where a run must take it up.
 #[inline(always)]
-pub(super) fn try_one_shot(
+pub(super) fn try_all(
     job: &Job,
     plan: &Plan,
     planner: &Planner,
@@ -24,49 +33,104 @@ pub(super) fn try_one_shot(
     operands: &mut Vec<Operand>,
     member: &Member,
 ) -> Option<Cursor> {
-    let (at_start, after_sending) = (Some(Cursor::default()), Some(Cursor { step: 1, tile: 0 }));
-    let (count, bytes) = (job.lens[0], job.bytes);
-    let [_, combining] = &plan.schedule.steps[..] else { return at_start };
-    let one_message =
-        count.saturating_mul(job.data_type.accumulator().size()) <= planner.message_limit;
-    if plan.algorithm != Algorithm::OneShot || !one_message || job.operator == Operator::PreMulSum {
-        return at_start;
-    }
-    let Some(reducer) = Reducer::new(
-        planner.instruction_set,
-        job.data_type,
-        job.operator,
-        member.group.size(),
-        [0; 8],
-    ) else {
-        return at_start;
+    let takes_layout = match job.layout {
+        Layout::Split { .. } => plan.schedule.blocks == 1,
+        Layout::ExchangingUneven { .. } => false,
+        _ => true,
     };
-    if !plan.peers.iter().all(|&peer| links.has_room(peer, bytes)) {
-        return at_start;
+    let widest = if job.collective.reduces() { job.data_type.accumulator() } else { job.data_type };
+    let one_tile = job.layout.longest().saturating_mul(widest.size()) <= planner.message_limit;
+    if !(plan.is_short && takes_layout && one_tile) || job.operator == Operator::PreMulSum {
+        return Some(Cursor::default());
     }
-    // An empty input may be null.
-    let input = if bytes == 0 { std::ptr::dangling() } else { job.input };
-    for &peer in &plan.peers {
-        // SAFETY: the input has `bytes` bytes.
-        links.commit(peer, |link| unsafe { link.send(&job.signature, input, bytes) });
+    for (index, step) in plan.schedule.steps.iter().enumerate() {
+        if try_step(job, step, planner, links, operands, member).is_none() {
+            return Some(Cursor { step: index, tile: 0 });
+        }
     }
+    for &peer in &plan.receivers {
+        if !links.is_flushed(peer) {
+            return Some(Cursor { step: 0, tile: 1 });
+        }
+    }
+    None
+}
 
+/// Returns `None`, having changed nothing, if the step has to wait.
+#[inline(always)]
+fn try_step(
+    job: &Job,
+    step: &Step,
+    planner: &Planner,
+    links: &mut Links,
+    operands: &mut Vec<Operand>,
+    member: &Member,
+) -> Option<()> {
+    let (extent, size) = (job.layout.extent(step.blocks[0] as usize), job.data_type.size());
+    let (bytes, output) = (extent.len * size, job.output.wrapping_add(extent.output * size));
+    for sink in &step.sinks {
+        if let Place::Peer(peer) = *sink {
+            links.has_room(peer, bytes).then_some(())?;
+        }
+    }
+    // Looked up before the wait, which hides it.
+    let reducer = match step.sources.len() {
+        1 => None,
+        _ => Some(Reducer::new(
+            planner.instruction_set,
+            job.data_type,
+            job.operator,
+            member.group.size(),
+            [0; 8],
+        )?),
+    };
     operands.clear();
-    let polls = if member.crowded { 1 } else { POLLS };
-    for source in &combining.sources {
-        let data = match source.place.peer().map(|peer| links.peek_briefly(peer, polls)) {
-            None => job.input,
-            Some(Some(message)) if message.signature == job.signature && message.len == bytes => {
-                message.payload
+    for source in &step.sources {
+        let data = match source.place {
+            Place::Peer(peer) => {
+                let message = links.peek_briefly(peer, member.crowded)?;
+                (message.signature == job.signature && message.len == bytes)
+                    .then_some(message.payload)?
             }
-            Some(_) => return after_sending,
+            Place::Input => job.input.wrapping_add(extent.input * size),
+            _ => output,
         };
         operands.push(Operand { data, encoding: Encoding::Element, merges: source.merges });
     }
-    let target = Target { data: job.output, wide: false, finished: true, streaming: false };
-    // SAFETY: the buffers and the messages all hold `count` elements, and the output is the input or apart.
-    unsafe { reducer.reduce(operands, target, count) };
-    plan.peers.iter().for_each(|&peer| links.release(peer));
-    let delivered = plan.peers.iter().all(|&peer| links.is_flushed(peer));
-    (!delivered).then_some(Cursor { step: 0, tile: 1 })
+
+    let result = match reducer {
+        // An empty buffer may be null.
+        _ if bytes == 0 => ptr::dangling(),
+        Some(reducer) => {
+            let copy = ptr::null_mut();
+            let target =
+                Target { data: output, copy, wide: false, finished: true, streaming: false };
+            // SAFETY: the block and the messages all hold `extent.len` elements, and the output is the
+            // input or apart.
+            unsafe { reducer.reduce(operands, target, extent.len) };
+            output
+        }
+        None => operands[0].data,
+    };
+    // The peers come first, since they are waiting.
+    let mut keeps = false;
+    for sink in &step.sinks {
+        match *sink {
+            Place::Peer(peer) => {
+                // SAFETY: the result has `bytes` bytes, and is in no room.
+                links.commit(peer, |link| unsafe { link.send(&job.signature, result, bytes) })
+            }
+            _ => keeps = bytes > 0 && !ptr::eq(result, output),
+        }
+    }
+    if keeps {
+        // SAFETY: both hold `bytes` bytes, and they are not the same block.
+        unsafe { output.copy_from_nonoverlapping(result, bytes) };
+    }
+    for source in &step.sources {
+        if let Place::Peer(peer) = source.place {
+            links.release(peer);
+        }
+    }
+    Some(())
 }

@@ -184,27 +184,31 @@ impl Workspace {
             self.operands.push(Operand { data, encoding, merges: source.merges });
         }
 
-        let mut result = self.operands[0].data;
+        let (mut result, mut written) = (self.operands[0].data, ptr::null());
         if self.operands.len() > 1 || self.operands[0].encoding == Encoding::Unscaled {
-            // The other sinks copy from the first one written, so that one should stay in the cache.
-            let home = step
+            // One pass writes a sink, the output if that is one, and a message, which stays in the cache.
+            let first = step.sinks.iter().position(|sink| *sink == Place::Output).unwrap_or(0);
+            let second = step
                 .sinks
                 .iter()
-                .position(|sink| run.streaming == sink.peer().is_some())
-                .unwrap_or(0);
-            let data = self.locate(run, &step.sinks[home], self.rooms[home], size, piece);
-            let streaming = run.streaming && step.sinks[home] == Place::Output;
-            let target = Target { data, wide, finished: step.form == Form::Finished, streaming };
+                .zip(0..)
+                .position(|(sink, at)| at != first && sink.peer().is_some());
+            let mut place =
+                |sink: usize| self.locate(run, &step.sinks[sink], self.rooms[sink], size, piece);
+            let (data, copy) = (place(first), second.map_or(ptr::null_mut(), place));
+            let streaming = run.streaming && step.sinks[first] == Place::Output;
+            let target =
+                Target { data, copy, wide, finished: step.form == Form::Finished, streaming };
             // SAFETY: the caller vouches for the places. Two of them are the same piece or disjoint.
             unsafe { run.reducer.reduce(&self.operands, target, len) };
-            result = data;
+            (result, written) = (if copy.is_null() { data } else { copy }, data);
         }
         for (index, sink) in step.sinks.iter().enumerate() {
             let to = self.locate(run, sink, self.rooms[index], size, piece);
             // SAFETY: as above.
             unsafe {
                 match sink {
-                    _ if ptr::eq(to, result) => {}
+                    _ if ptr::eq(to, result) || ptr::eq(to, written) => {}
                     Place::Peer(_) if step.blocks.len() == 1 => {}
                     Place::Output if run.streaming => copy_streaming(result, to, len * size),
                     _ => to.copy_from_nonoverlapping(result, len * size),

@@ -10,8 +10,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use allring_plan::{Signature, WINDOW};
+use allring_reduce::AHEAD;
 use copier::Copier;
-use ring::{Consumer, Producer};
+use ring::{Consumer, Producer, Trays};
 use rustix::thread::futex;
 pub(crate) use segment::Segment;
 use segment::{CELLS, Half};
@@ -26,6 +27,7 @@ pub struct ShmLink {
     incoming: Half,
     producer: Producer<CELLS>,
     consumer: Consumer<CELLS>,
+    trays: Trays,
     copier: Copier,
 }
 
@@ -33,8 +35,10 @@ impl ShmLink {
     /// Maps `memory`, an empty memfd that the peer also has. One of the two passes `first`.
     pub fn open(memory: BorrowedFd<'_>, first: bool, limit: usize) -> io::Result<Self> {
         // A payload never wraps round, which can waste up to one message's length.
-        let capacity = (WINDOW + 1) * limit.next_multiple_of(ring::ALIGNMENT);
-        let segment = Arc::new(Segment::map(memory, capacity)?);
+        let longest = limit.next_multiple_of(ring::ALIGNMENT);
+        let capacity = (WINDOW + 1) * longest;
+        // Loops prefetch past a payload's end, which must not pull in a tray that the peer holds.
+        let segment = Arc::new(Segment::map(memory, capacity, longest + AHEAD)?);
         let side = usize::from(!first);
         let (outgoing, incoming) = (segment.half(side), segment.half(1 - side));
         let (producer, consumer) = (Producer::new(capacity), Consumer::new(capacity));
@@ -46,6 +50,7 @@ impl ShmLink {
             incoming,
             producer,
             consumer,
+            trays: Trays::of_side(side),
             copier: Copier::new(capacity),
         })
     }
@@ -73,8 +78,8 @@ impl Link for ShmLink {
         if len > self.limit {
             return Err(too_long(len, self.limit));
         }
-        match self.producer.reserve(&self.outgoing, len) {
-            Some(spot) => Ok(Some(self.outgoing.payload(spot))),
+        match self.producer.reserve(&self.outgoing, &mut self.trays, len) {
+            Some(spot) => Ok(Some(self.segment.payload(&self.outgoing, spot))),
             None if self.peer_closed() => Err(closed()),
             None => Ok(None),
         }
@@ -103,13 +108,14 @@ impl Link for ShmLink {
         Ok(true)
     }
 
+    #[inline]
     fn peek(&mut self) -> io::Result<Option<Message>> {
         // Read first: whatever was sent before the flag was set is then visible below.
         let peer_closed = self.peer_closed();
         match self.consumer.peek(&self.incoming) {
             Some((_, len)) if len > self.limit => Err(too_long(len, self.limit)),
             Some((signature, len)) => {
-                let payload = self.incoming.payload(self.consumer.locate(len));
+                let payload = self.segment.payload(&self.incoming, self.consumer.locate(len));
                 Ok(Some(Message { signature, payload, len }))
             }
             None if peer_closed => Err(closed()),
@@ -117,8 +123,14 @@ impl Link for ShmLink {
         }
     }
 
+    fn peek_briefly(&mut self) -> Option<Message> {
+        const POLLS: usize = 4096;
+        let _ = (0..POLLS).any(|_| self.consumer.has_message(&self.incoming));
+        self.peek().ok()?
+    }
+
     fn release(&mut self) {
-        self.consumer.release(&self.incoming);
+        self.consumer.release(&self.incoming, &mut self.trays);
         self.ring_doorbell();
     }
 

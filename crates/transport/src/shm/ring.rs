@@ -6,16 +6,27 @@
 //! cache miss. Longer ones follow each other round the *payload area*; both ends work out the same
 //! offsets from the lengths. The consumer publishes how many messages it has *released*, and the
 //! producer looks at that only when it seems to be out of room.
+//!
+//! A line of the area crosses between the cores twice for each message: to be read, and to be written
+//! again. So a link also has a few *trays*, which belong to neither direction. A payload goes on a tray
+//! if its sender has one, and the receiver keeps the tray for a message of its own. Where traffic flows
+//! both ways, every crossing then carries data.
 
 use std::sync::atomic::Ordering::{self, Acquire, Release};
 
-use allring_plan::Signature;
+use allring_plan::{DEPTH, Signature};
 
 /// The longest payload that fits in a cell.
 pub const INLINE: usize = 32;
 
 /// Payloads start on a cache line of their own.
 pub const ALIGNMENT: usize = 64;
+
+/// The trays of a link: for each end, one for every tile under way and one to reduce into.
+pub const TRAYS: usize = 2 * (DEPTH + 1);
+
+/// A header's length word holds one more than the tray's number above this bit, or zero.
+const TRAY_SHIFT: u32 = 28;
 
 /// The shared state. Headers are plain memory, ordered by the stamps and the released count.
 pub trait Memory {
@@ -32,6 +43,37 @@ pub trait Memory {
 pub enum Spot {
     Cell(usize),
     Area(usize),
+    Tray(usize),
+}
+
+/// The trays that one end holds. The last to come is the first to go, since it is still in the cache.
+#[derive(Default)]
+pub struct Trays {
+    stack: [u8; TRAYS],
+    held: usize,
+}
+
+impl Trays {
+    /// What end 0 or 1 of a link starts with.
+    pub fn of_side(side: usize) -> Self {
+        let stack = std::array::from_fn(|index| (2 * index + side) as u8);
+        Self { stack, held: TRAYS / 2 }
+    }
+
+    #[inline]
+    fn take(&mut self) -> Option<usize> {
+        self.held = self.held.checked_sub(1)?;
+        Some(self.stack[self.held].into())
+    }
+
+    /// Only a peer that breaks the format can hand over more than there are.
+    #[inline]
+    fn keep(&mut self, tray: usize) {
+        if let Some(top) = self.stack.get_mut(self.held) {
+            *top = tray as u8;
+            self.held += 1;
+        }
+    }
 }
 
 /// How far one end has come.
@@ -48,8 +90,11 @@ impl Position {
 
     /// Where the next message goes, and the position after it.
     #[inline]
-    fn place(self, len: usize, cells: usize, capacity: usize) -> (Spot, Self) {
+    fn place(self, len: usize, tray: Option<usize>, cells: usize, capacity: usize) -> (Spot, Self) {
         let messages = self.messages.wrapping_add(1);
+        if let Some(tray) = tray {
+            return (Spot::Tray(tray), Self { messages, ..self });
+        }
         if len <= INLINE {
             return (Spot::Cell(self.messages as usize % cells), Self { messages, ..self });
         }
@@ -70,16 +115,32 @@ pub struct Producer<const CELLS: usize> {
     /// The consumer's count when we last looked, and the bytes that it had then freed.
     released: u32,
     freed: u64,
+    /// The tray for the next message that needs one.
+    tray: Option<usize>,
+    /// Whether room in the area has been promised, which a tray must not then replace.
+    promised: bool,
 }
 
 impl<const CELLS: usize> Producer<CELLS> {
     pub fn new(capacity: usize) -> Self {
-        Self { capacity, position: Position::START, used_after: [0; CELLS], released: 0, freed: 0 }
+        Self {
+            capacity,
+            position: Position::START,
+            used_after: [0; CELLS],
+            released: 0,
+            freed: 0,
+            tray: None,
+            promised: false,
+        }
     }
 
     #[inline]
-    pub fn reserve(&mut self, memory: &impl Memory, len: usize) -> Option<Spot> {
-        let (spot, after) = self.position.place(len, CELLS, self.capacity);
+    pub fn reserve(&mut self, memory: &impl Memory, trays: &mut Trays, len: usize) -> Option<Spot> {
+        if len > INLINE && self.tray.is_none() && !self.promised {
+            self.tray = trays.take();
+        }
+        let tray = self.tray.filter(|_| len > INLINE);
+        let (spot, after) = self.position.place(len, tray, CELLS, self.capacity);
         if !self.fits(after) {
             let released = memory.load_released(Acquire);
             if released != self.released {
@@ -87,7 +148,9 @@ impl<const CELLS: usize> Producer<CELLS> {
                 self.freed = self.used_after[released.wrapping_sub(1) as usize % CELLS];
             }
         }
-        self.fits(after).then_some(spot)
+        let fits = self.fits(after);
+        self.promised |= fits && matches!(spot, Spot::Area(_));
+        fits.then_some(spot)
     }
 
     #[inline]
@@ -99,8 +162,11 @@ impl<const CELLS: usize> Producer<CELLS> {
     #[inline]
     pub fn commit(&mut self, memory: &impl Memory, signature: &Signature, len: usize) {
         let cell = self.position.messages as usize % CELLS;
-        self.position = self.position.place(len, CELLS, self.capacity).1;
-        memory.write_header(cell, signature, len as u32);
+        let tray = self.tray.take_if(|_| len > INLINE);
+        self.promised = false;
+        self.position = self.position.place(len, tray, CELLS, self.capacity).1;
+        let marker = tray.map_or(0, |tray| tray as u32 + 1) << TRAY_SHIFT;
+        memory.write_header(cell, signature, len as u32 | marker);
         memory.store_stamp(cell, self.position.messages, Release);
         self.used_after[cell] = self.position.used;
     }
@@ -111,31 +177,44 @@ pub struct Consumer<const CELLS: usize> {
     position: Position,
     /// The position after the message that was last located.
     next: Position,
+    /// The tray of the message that was last seen.
+    tray: Option<usize>,
 }
 
 impl<const CELLS: usize> Consumer<CELLS> {
     pub fn new(capacity: usize) -> Self {
-        Self { capacity, position: Position::START, next: Position::START }
+        Self { capacity, position: Position::START, next: Position::START, tray: None }
     }
 
-    /// The next message's signature and claimed length.
     #[inline]
-    pub fn peek(&self, memory: &impl Memory) -> Option<(Signature, usize)> {
+    pub fn has_message(&self, memory: &impl Memory) -> bool {
         let cell = self.position.messages as usize % CELLS;
-        let arrived = memory.load_stamp(cell, Acquire) == self.position.messages.wrapping_add(1);
-        arrived.then(|| memory.read_header(cell)).map(|(signature, len)| (signature, len as usize))
+        memory.load_stamp(cell, Acquire) == self.position.messages.wrapping_add(1)
+    }
+
+    /// The next message's signature and claimed length. A tray that does not exist counts as length.
+    #[inline]
+    pub fn peek(&mut self, memory: &impl Memory) -> Option<(Signature, usize)> {
+        let cell = self.position.messages as usize % CELLS;
+        let (signature, word) = self.has_message(memory).then(|| memory.read_header(cell))?;
+        self.tray = ((word >> TRAY_SHIFT) as usize).checked_sub(1).filter(|&tray| tray < TRAYS);
+        let len = if self.tray.is_some() { word % (1 << TRAY_SHIFT) } else { word };
+        Some((signature, len as usize))
     }
 
     /// Finds the next message's payload, given a length that is known to fit the area.
     #[inline]
     pub fn locate(&mut self, len: usize) -> Spot {
         let spot;
-        (spot, self.next) = self.position.place(len, CELLS, self.capacity);
+        (spot, self.next) = self.position.place(len, self.tray, CELLS, self.capacity);
         spot
     }
 
     #[inline]
-    pub fn release(&mut self, memory: &impl Memory) {
+    pub fn release(&mut self, memory: &impl Memory, trays: &mut Trays) {
+        if let Some(tray) = self.tray.take() {
+            trays.keep(tray);
+        }
         self.position = self.next;
         memory.store_released(self.position.messages, Release);
     }

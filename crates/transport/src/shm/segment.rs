@@ -10,7 +10,7 @@ use allring_plan::Signature;
 use rustix::fs::{SealFlags, fcntl_add_seals, ftruncate};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
-use super::ring::{INLINE, Memory, Spot};
+use super::ring::{INLINE, Memory, Spot, TRAYS};
 
 pub(super) const CELLS: usize = 64;
 
@@ -36,7 +36,7 @@ pub(crate) struct Flags {
 #[repr(C, align(128))]
 struct Released(AtomicU32);
 
-/// The start of one direction's memory. Its payload area follows.
+/// The start of one direction's memory. Its payload area follows, and then half of the trays.
 #[repr(C)]
 struct Control {
     cells: [Cell; CELLS],
@@ -47,6 +47,7 @@ struct Control {
 pub(crate) struct Segment {
     base: *mut u8,
     half_bytes: usize,
+    tray_bytes: usize,
 }
 
 // SAFETY: the mapping belongs to no thread, and `Segment` itself only exposes atomics.
@@ -55,8 +56,13 @@ unsafe impl Send for Segment {}
 unsafe impl Sync for Segment {}
 
 impl Segment {
-    pub(super) fn map(memory: BorrowedFd<'_>, capacity: usize) -> io::Result<Self> {
-        let half_bytes = (size_of::<Control>() + capacity).next_multiple_of(4096);
+    pub(super) fn map(
+        memory: BorrowedFd<'_>,
+        capacity: usize,
+        tray_bytes: usize,
+    ) -> io::Result<Self> {
+        let half_bytes =
+            (size_of::<Control>() + capacity + TRAYS / 2 * tray_bytes).next_multiple_of(4096);
         let bytes = 2 * half_bytes;
         // Sealed first, so that the peer can never cut the file short under our mapping.
         fcntl_add_seals(memory, SealFlags::SHRINK)?;
@@ -65,12 +71,24 @@ impl Segment {
         // SAFETY: a new mapping at an address of the kernel's choosing disturbs nothing.
         let base =
             unsafe { mmap(std::ptr::null_mut(), bytes, access, MapFlags::SHARED, memory, 0)? };
-        Ok(Self { base: base.cast(), half_bytes })
+        Ok(Self { base: base.cast(), half_bytes, tray_bytes })
     }
 
     /// The direction that `side` produces. It must not outlive the segment.
     pub(super) fn half(&self, side: usize) -> Half {
         Half(self.base.wrapping_add(side * self.half_bytes).cast())
+    }
+
+    #[inline]
+    pub(super) fn payload(&self, half: &Half, spot: Spot) -> *mut u8 {
+        match spot {
+            Spot::Cell(cell) => half.control().cells[cell].payload.get().cast(),
+            Spot::Area(offset) => half.0.wrapping_add(1).cast::<u8>().wrapping_add(offset),
+            Spot::Tray(tray) => {
+                let end = self.base.wrapping_add((tray % 2 + 1) * self.half_bytes);
+                end.wrapping_sub((tray / 2 + 1) * self.tray_bytes)
+            }
+        }
     }
 
     pub(crate) fn flags(&self, side: usize) -> &Flags {
@@ -101,14 +119,6 @@ impl Half {
     #[inline]
     pub(super) fn flags(&self) -> &Flags {
         &self.control().flags
-    }
-
-    #[inline]
-    pub(super) fn payload(&self, spot: Spot) -> *mut u8 {
-        match spot {
-            Spot::Cell(cell) => self.control().cells[cell].payload.get().cast(),
-            Spot::Area(offset) => self.0.wrapping_add(1).cast::<u8>().wrapping_add(offset),
-        }
     }
 }
 

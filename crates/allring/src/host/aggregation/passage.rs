@@ -117,7 +117,13 @@ impl Passage {
         let reducer =
             Reducer::new(set, data_type, operator, 1, factor).expect("the job has been checked");
         let encoding = if scalar.is_some() { Encoding::Unscaled } else { Encoding::Element };
-        let target = Target { data: partials, wide: true, finished: false, streaming: false };
+        let target = Target {
+            data: partials,
+            copy: std::ptr::null_mut(),
+            wide: true,
+            finished: false,
+            streaming: false,
+        };
         // SAFETY: the segment is within the input, and there is room for it as accumulators.
         unsafe {
             reducer.reduce(&[Operand { data: self.input(), encoding, merges: 0 }], target, self.len)
