@@ -105,10 +105,19 @@ impl Case {
         })
     }
 
+    pub(crate) fn output_len(&self, rank: usize) -> Option<usize> {
+        match self.collective {
+            Collective::Reduce | Collective::Gather if rank != self.root => None,
+            Collective::Broadcast | Collective::Scatter => Some(self.count),
+            _ if self.collective.reduces() => Some(self.part(rank, rank)),
+            _ => Some(self.receive_counts(rank).iter().sum()),
+        }
+    }
+
     pub(crate) fn output(&self, rank: usize) -> Option<Vec<u8>> {
+        self.output_len(rank)?;
         let from = |from| self.reduction.input_range(self.seed, from, self.share(from, rank));
         Some(match self.collective {
-            Collective::Reduce | Collective::Gather if rank != self.root => return None,
             Collective::Broadcast | Collective::Scatter => from(self.root),
             _ if self.collective.reduces() => {
                 self.reduction.expected(self.seed, self.share(rank, rank))

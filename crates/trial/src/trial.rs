@@ -33,6 +33,22 @@ pub struct Trial<'d> {
 impl<'d> Trial<'d> {
     /// The buffers start `shift` bytes past an aligned address.
     pub fn new(case: Case, rank: usize, device: &'d Device, shift: usize) -> Result<Self, Failure> {
+        Self::expecting(case.output(rank), case, rank, device, shift)
+    }
+
+    /// A trial that can only be timed, which spares working out its result.
+    pub fn unchecked(case: Case, rank: usize, device: &'d Device) -> Result<Self, Failure> {
+        let bytes = case.output_len(rank).map(|len| len * case.reduction.data_type.size());
+        Self::expecting(bytes.map(|bytes| vec![0; bytes]), case, rank, device, 0)
+    }
+
+    fn expecting(
+        output: Option<Vec<u8>>,
+        case: Case,
+        rank: usize,
+        device: &'d Device,
+        shift: usize,
+    ) -> Result<Self, Failure> {
         let (data_type, element) = (case.reduction.data_type, case.reduction.data_type.size());
         let op = match case.reduction.operator {
             Operator::Sum => Op::Sum,
@@ -55,7 +71,7 @@ impl<'d> Trial<'d> {
             ([case.send_counts(rank), case.receive_counts(rank)], (ptr::null_mut(), 0));
         let mut trial =
             Self { case, device, regions: Vec::new(), input: unused, output: unused, counts, op };
-        match (case.input(rank), case.output(rank)) {
+        match (case.input(rank), output) {
             (Some(input), Some(output)) if case.in_place => {
                 let (mut before, mut after) = (vec![FILLER; output.len()], output.clone());
                 if case.input_has_parts() {
@@ -104,6 +120,12 @@ impl<'d> Trial<'d> {
     /// Puts the buffers back as they were before any call.
     pub fn reset(&mut self) -> Result<(), Failure> {
         self.regions.iter_mut().try_for_each(|region| region.memory.write(&region.before))
+    }
+
+    /// Writes the input again, if this rank has one.
+    pub fn rewrite_input(&mut self) -> Result<(), Failure> {
+        let region = self.regions.first_mut().filter(|_| !self.input.0.is_null());
+        region.map_or(Ok(()), |region| region.memory.write(&region.before))
     }
 
     /// On a GPU, let the call finish before dropping the trial.

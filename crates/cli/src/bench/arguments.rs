@@ -56,6 +56,9 @@ pub(crate) struct Arguments {
     /// With --device cuda, time replays of a CUDA graph that holds each batch
     #[arg(long)]
     pub(super) graph: bool,
+    /// Write the input before each call, as training does, and time only the calls
+    #[arg(long)]
+    pub(super) rewrite: bool,
     /// Print one JSON document instead of a table
     #[arg(long)]
     pub(super) json: bool,

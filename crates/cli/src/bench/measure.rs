@@ -19,6 +19,8 @@ pub(super) const COPIES: usize = 7;
 const BATCHES: usize = 7;
 /// A batch is doubled until it lasts this long.
 const BATCH_TIME: Duration = Duration::from_micros(7500);
+/// Ranks that have just met often share a core, until the kernel sees that they are busy.
+const SETTLING_TIME: Duration = Duration::from_millis(300);
 
 pub(super) struct Bench<'a> {
     comm: &'a Communicator,
@@ -41,6 +43,11 @@ impl<'a> Bench<'a> {
         let relaxed =
             variable(&["ALLRING_REPRODUCIBLE"], allring_log::parse_switch)? == Some(false);
         let data = if ring || relaxed { Data::Exact } else { Data::Ordinary };
+        let (start, mut settled) = (Instant::now(), [u8::from(arguments.iters.is_some())]);
+        while settled == [0] {
+            settled = [u8::from(start.elapsed() >= SETTLING_TIME)];
+            comm.all_reduce(&mut settled, Op::Max)?;
+        }
         Ok(Self { comm, device, arguments, data, rng: Rng::new(seed[0]) })
     }
 
@@ -85,7 +92,7 @@ impl<'a> Bench<'a> {
         case: Case,
         size: usize,
     ) -> Result<(Timing, Option<Algorithm>), Failure> {
-        let mut trial = self.trial(case)?;
+        let mut trial = Trial::unchecked(case, self.comm.rank(), self.device)?;
         self.batch(&mut trial, self.arguments.warmup)?;
         let seconds = match self.arguments.iters {
             Some(calls) => self.batch(&mut trial, calls)? / f64::from(calls),
@@ -122,10 +129,17 @@ impl<'a> Bench<'a> {
 
     /// The seconds that the slowest rank takes for `calls` calls, back to back.
     fn batch(&self, trial: &mut Trial<'_>, calls: u32) -> Result<f64, Failure> {
-        let mut enqueue = || {
-            (0..calls)
-                .try_for_each(|_| self.comm.run(trial.call()).map(drop))
-                .map_err(Failure::from)
+        let mut rewriting = Duration::ZERO;
+        let mut enqueue = || -> Result<(), Failure> {
+            for _ in 0..calls {
+                if self.arguments.rewrite {
+                    let start = Instant::now();
+                    trial.rewrite_input()?;
+                    rewriting += start.elapsed();
+                }
+                self.comm.run(trial.call())?;
+            }
+            Ok(())
         };
         let stream = self.device.stream();
         let graph = stream
@@ -143,7 +157,7 @@ impl<'a> Bench<'a> {
         // The driver notices the end sooner than polling does.
         stream.map(Stream::synchronize).transpose()?;
         self.device.finish(self.comm)?;
-        let mut seconds = [start.elapsed().as_secs_f64()];
+        let mut seconds = [(start.elapsed() - rewriting).as_secs_f64()];
         self.comm.all_reduce(&mut seconds, Op::Max)?;
         Ok(seconds[0])
     }

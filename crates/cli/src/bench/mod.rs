@@ -52,6 +52,8 @@ fn check(arguments: &Arguments, size: usize, launched: bool) -> Result<(), Failu
         format!("the root (-r {}) does not exist: there are {size} ranks", arguments.root)
     } else if arguments.graph && arguments.device != DeviceKind::Cuda {
         "--graph needs --device cuda".into()
+    } else if arguments.rewrite && arguments.device != DeviceKind::Cpu {
+        "--rewrite needs --device cpu".into()
     } else if needed > memory {
         format!(
             "checking {largest} bytes takes about {} GiB, and there are {} GiB",

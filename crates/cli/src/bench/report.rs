@@ -42,6 +42,7 @@ pub(super) struct Report {
     threads: bool,
     device: DeviceKind,
     graph: bool,
+    rewrite: bool,
     /// What rank 0 uses for host memory.
     transports: Vec<&'static str>,
     results: Vec<Row>,
@@ -70,6 +71,7 @@ impl Report {
             threads: arguments.threads,
             device: arguments.device,
             graph: arguments.graph,
+            rewrite: arguments.rewrite,
             transports,
             results: Vec::new(),
             format: match (comm.rank(), arguments.json) {
