@@ -166,6 +166,8 @@ pub enum Topic {
     PointToPoint,
     /// The sender has given up on the aggregator, for a lane.
     Aggregator(Lane),
+    /// The sender's bulletin for a lane, which is the descriptor.
+    Bulletin(Lane),
 }
 
 /// What two ranks of a group tell each other about their calls.

@@ -42,14 +42,14 @@ fn prices(transport: Transport) -> Prices {
 /// The most bytes in one message. Larger messages spread fixed costs; smaller ones stay in cache and
 /// keep the links to all peers within a fixed budget.
 pub fn message_limit(topology: &Topology) -> usize {
-    const BUDGET: usize = 40 << 20;
+    const BUDGET: usize = 48 << 20;
     const SMALLEST: usize = 32 << 10;
     let preferred = match topology.slowest_transport() {
         Transport::Shm => 64 << 10,
         Transport::Tcp | Transport::Verbs | Transport::Plugin => 256 << 10,
     };
-    // Each direction of a shared-memory link has a ring, and trays.
-    let affordable = BUDGET / (2 * (WINDOW + 1 + DEPTH + 1) * topology.size());
+    // Each direction of a shared-memory link has a ring and trays, and the peer has a bulletin.
+    let affordable = BUDGET / ((2 * (WINDOW + 1 + DEPTH + 1) + WINDOW) * topology.size());
     (1 << affordable.max(1).ilog2()).clamp(SMALLEST, preferred)
 }
 
@@ -221,12 +221,17 @@ impl Load {
             load.per_byte += (passes * step.blocks.len()) as f64 / blocks as f64 * OWN_BYTE;
             let sent = step.receivers().map(|peer| (0, peer, step.form));
             let received = step.sources.iter().filter_map(|s| Some((1, s.place.peer()?, s.form)));
+            let in_memory = |peer| topology.transport(rank, peer) == Transport::Shm;
+            let copies = match step.multicasts() && step.receivers().all(in_memory) {
+                true => 1.0 / step.receivers().count() as f64,
+                false => 1.0,
+            };
             for (way, peer, form) in sent.chain(received) {
                 let width = if form == Form::Partial { widening } else { 1 };
                 let share = (step.blocks.len() * width) as f64 / blocks as f64;
                 let prices = prices(topology.transport(rank, peer));
                 load.fixed += prices.message;
-                load.per_byte += share * prices.byte;
+                load.per_byte += share * prices.byte * [copies, 1.0][way];
                 if topology.host_of(peer) != topology.host_of(rank) {
                     load.crossing[way] += share;
                 }

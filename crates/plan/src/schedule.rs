@@ -61,6 +61,12 @@ impl Step {
     pub fn receivers(&self) -> impl Iterator<Item = Rank> {
         self.sinks.iter().filter_map(Place::peer)
     }
+
+    /// Whether it sends one piece to several peers, which shared memory can do with one copy.
+    #[inline]
+    pub fn multicasts(&self) -> bool {
+        self.blocks.len() == 1 && self.receivers().nth(1).is_some()
+    }
 }
 
 impl Place {

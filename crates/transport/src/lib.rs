@@ -45,6 +45,10 @@ pub trait Link: Send {
         Ok(true)
     }
 
+    fn as_shared_memory(&mut self) -> Option<&mut shm::ShmLink> {
+        None
+    }
+
     /// Finds room for a message of `len` bytes, at most the limit. Asking again gives the same room.
     fn reserve(&mut self, len: usize) -> io::Result<Option<*mut u8>>;
 

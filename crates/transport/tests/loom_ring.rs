@@ -4,7 +4,9 @@
 use std::sync::atomic::Ordering::{self, Relaxed};
 
 use allring_plan::Signature;
-use allring_transport::shm::ring::{ALIGNMENT, Consumer, Memory, Producer, Spot, TRAYS, Trays};
+use allring_transport::shm::ring::{
+    ALIGNMENT, Consumer, Found, Memory, Producer, Spot, TRAYS, Trays,
+};
 use loom::cell::UnsafeCell;
 use loom::sync::Arc;
 use loom::sync::atomic::AtomicU32;
@@ -112,7 +114,8 @@ impl End {
         {
             self.received += 1;
             assert_eq!((signature.sequence, len), (self.received as u64, expected));
-            let payload = memory.payload(self.consumer.locate(len), len);
+            let Found::Here(spot) = self.consumer.locate(len) else { panic!("nothing was cited") };
+            let payload = memory.payload(spot, len);
             assert!(payload.iter().all(|line| read(line) == signature.sequence));
             self.consumer.release(memory, &mut self.trays);
         }

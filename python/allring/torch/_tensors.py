@@ -33,15 +33,16 @@ STORED_AS = {
     torch.complex64: ("f32", 2),
     torch.complex128: ("f64", 2),
 }
+# By value, which is several times quicker to look up than a member of a C++ enum.
 OPERATORS = {
-    ReduceOp.SUM: "sum",
-    ReduceOp.AVG: "avg",
-    ReduceOp.PRODUCT: "prod",
-    ReduceOp.MIN: "min",
-    ReduceOp.MAX: "max",
-    ReduceOp.BAND: "and",
-    ReduceOp.BOR: "or",
-    ReduceOp.BXOR: "xor",
+    ReduceOp.SUM.value: "sum",
+    ReduceOp.AVG.value: "avg",
+    ReduceOp.PRODUCT.value: "prod",
+    ReduceOp.MIN.value: "min",
+    ReduceOp.MAX.value: "max",
+    ReduceOp.BAND.value: "and",
+    ReduceOp.BOR.value: "or",
+    ReduceOp.BXOR.value: "xor",
 }
 FOR_BOOLEANS = {"sum": "max", "prod": "min"}
 
@@ -53,7 +54,7 @@ def stored_as(dtype: torch.dtype) -> tuple[str, int]:
 
 def operator(op: Any, dtype: torch.dtype) -> str | PreMulSum:
     """`op` is a `ReduceOp`, whose stub lacks its attributes."""
-    name = OPERATORS.get(op.op)
+    name = OPERATORS.get(op.op.value)
     if dtype not in STORED_AS:
         raise UnsupportedError(f"{dtype} cannot be reduced")
     if dtype is torch.bool:

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use allring_control::Lane;
 use allring_plan::{ErrorKind, Fault, Rank, Transport};
+use allring_transport::shm::ShmLink;
 use allring_transport::{Direction, Interest, Link, Message};
 
 use super::opening::Opening;
@@ -137,6 +138,18 @@ impl Links {
     #[inline(always)]
     pub(crate) fn is_flushed(&mut self, peer: Rank) -> bool {
         self.healthy(peer).is_some_and(|link| matches!(link.flush(), Ok(true)))
+    }
+
+    #[inline]
+    pub(super) fn shared_memory(&mut self, peer: Rank) -> Option<&mut ShmLink> {
+        self.slots[peer].link.as_mut()?.as_shared_memory()
+    }
+
+    pub(super) fn can_cite(&mut self, member: &Member, peer: Rank) -> Result<bool, Fault> {
+        let ask = |link: &mut (dyn Link + 'static)| {
+            Ok(link.as_shared_memory().map_or(Ok(true), |link| link.can_cite())?.then_some(()))
+        };
+        Ok(self.attempt(member, peer, Direction::Send, ask)?.is_some())
     }
 
     /// Waits a moment for a message: spinning, or if `crowded` by letting the other ranks run.

@@ -3,6 +3,7 @@
 mod aggregation;
 mod links;
 mod mail;
+mod multicast;
 mod opening;
 mod planner;
 mod run;

@@ -5,10 +5,10 @@ use allring_plan::{Cursor, Fault, Form, Layout, Operator};
 use allring_reduce::Reducer;
 use allring_transport::Interest;
 
-use super::Progress;
 use super::links::Links;
 use super::planner::{Plan, Planner};
 use super::step::Workspace;
+use super::{Progress, multicast};
 use crate::job::Job;
 use crate::member::Member;
 
@@ -123,6 +123,7 @@ impl Run {
             self.connected = true;
             for &peer in &plan.peers {
                 self.connected &= links.open(member, peer)?;
+                multicast::accept_offer(links, member, peer);
             }
             if !self.connected {
                 return Ok(Progress::Stuck);

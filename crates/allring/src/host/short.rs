@@ -8,6 +8,7 @@ use allring_plan::{Cursor, Form, Layout, Operator, Place, Schedule, Step};
 use allring_reduce::{Encoding, Operand, Reducer, Target};
 
 use super::links::Links;
+use super::multicast;
 use super::planner::{Plan, Planner};
 use crate::job::Job;
 use crate::member::Member;
@@ -39,7 +40,9 @@ pub(super) fn try_all(
         _ => true,
     };
     let widest = if job.collective.reduces() { job.data_type.accumulator() } else { job.data_type };
-    let one_tile = job.layout.longest().saturating_mul(widest.size()) <= planner.message_limit;
+    // Among more than two ranks, a run can multicast.
+    let most = if member.group.size() > 2 { multicast::SHORTEST } else { planner.message_limit };
+    let one_tile = job.layout.longest().saturating_mul(widest.size()) <= most;
     if !(plan.is_short && takes_layout && one_tile) || job.operator == Operator::PreMulSum {
         return Some(Cursor::default());
     }

@@ -11,6 +11,7 @@ use allring_reduce::{Encoding, Operand, Target, copy_streaming};
 use allring_transport::Message;
 
 use super::links::Links;
+use super::multicast::{Delivery, Multicast};
 use super::planner::Plan;
 use super::run::Run;
 use crate::member::Member;
@@ -23,6 +24,7 @@ pub(super) struct Workspace {
     arrivals: Vec<*const u8>,
     rooms: Vec<*mut u8>,
     pub operands: Vec<Operand>,
+    multicast: Multicast,
 }
 
 // SAFETY: the pointers are only used within the `try_step` that stores them.
@@ -106,6 +108,12 @@ impl Workspace {
             }
             self.rooms.push(room);
         }
+        let delivery = self.multicast.plan(step, bytes, links, member)?;
+        match delivery {
+            Delivery::NotYet => return Ok(false),
+            Delivery::Page(page) => self.rooms.fill(page),
+            Delivery::Copies => {}
+        }
 
         let (mut result, mut before) = (ptr::null(), 0);
         for (index, &block) in step.blocks.iter().enumerate() {
@@ -120,25 +128,48 @@ impl Workspace {
             before += extent.len;
         }
 
-        // A message of one piece is sent from wherever the piece is. If that is another message's
-        // room, that one goes last, since committing gives the room up.
+        // SAFETY: the piece at `result` has `bytes` bytes if it is the only one.
+        unsafe {
+            match delivery {
+                Delivery::Page(page) => {
+                    self.multicast.send(step, &signature, (result, page), bytes, links)
+                }
+                _ => self.send_copies(step, &signature, result, bytes, links),
+            }
+        }
+        step.senders().for_each(|peer| links.release(peer));
+        Ok(true)
+    }
+
+    /// A message of one piece is sent from wherever the piece is. If that is another message's room, that
+    /// one goes last, since committing gives the room up.
+    ///
+    /// # Safety
+    /// If the step has one block, `result` must be readable for `bytes` bytes.
+    #[inline(always)]
+    unsafe fn send_copies(
+        &self,
+        step: &Step,
+        signature: &Signature,
+        result: *const u8,
+        bytes: usize,
+        links: &mut Links,
+    ) {
         let forwards =
             |room: *mut u8| step.blocks.len() == 1 && bytes > 0 && !ptr::eq(room, result);
         let mut home = None;
         for (sink, &room) in step.sinks.iter().zip(&self.rooms) {
             let Place::Peer(peer) = *sink else { continue };
             if forwards(room) {
-                // SAFETY: the piece at `result` has `bytes` bytes.
-                links.commit(peer, |link| unsafe { link.send(&signature, result, bytes) });
+                // SAFETY: the caller vouches for `result`.
+                links.commit(peer, |link| unsafe { link.send(signature, result, bytes) });
             } else if let Some(earlier) = home.replace(peer) {
-                links.commit(earlier, |link| link.commit(&signature, bytes));
+                links.commit(earlier, |link| link.commit(signature, bytes));
             }
         }
         if let Some(peer) = home {
-            links.commit(peer, |link| link.commit(&signature, bytes));
+            links.commit(peer, |link| link.commit(signature, bytes));
         }
-        step.senders().for_each(|peer| links.release(peer));
-        Ok(true)
     }
 
     /// Where `piece` is in `place`. `message` is the start of the message, if the place is a peer.

@@ -1,6 +1,8 @@
 //! A link through memory that both ranks map: a ring for each direction.
 
+mod bulletin;
 mod copier;
+mod mapping;
 pub mod ring;
 mod segment;
 
@@ -11,8 +13,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use allring_plan::{Signature, WINDOW};
 use allring_reduce::AHEAD;
+pub use bulletin::Bulletin;
 use copier::Copier;
-use ring::{Consumer, Producer, Trays};
+use ring::{Consumer, Found, Producer, Trays};
 use rustix::thread::futex;
 pub(crate) use segment::Segment;
 use segment::{CELLS, Half};
@@ -29,6 +32,8 @@ pub struct ShmLink {
     consumer: Consumer<CELLS>,
     trays: Trays,
     copier: Copier,
+    /// The peer's.
+    bulletin: Option<Bulletin>,
 }
 
 impl ShmLink {
@@ -52,6 +57,7 @@ impl ShmLink {
             consumer,
             trays: Trays::of_side(side),
             copier: Copier::new(capacity),
+            bulletin: None,
         })
     }
 
@@ -72,7 +78,54 @@ impl ShmLink {
     }
 }
 
+/// See [`Bulletin`].
+impl ShmLink {
+    /// Tells the peer to expect our bulletin's descriptor. Returns whether it is the first time.
+    pub fn offer_bulletin(&self) -> bool {
+        let offers = &self.outgoing.flags().offers_bulletin;
+        offers.load(Relaxed) == 0 && offers.swap(1, Relaxed) == 0
+    }
+
+    pub fn expects_bulletin(&self) -> bool {
+        self.bulletin.is_none() && self.incoming.flags().offers_bulletin.load(Relaxed) != 0
+    }
+
+    /// Maps the peer's bulletin, which it may cite from then on.
+    pub fn read_bulletin(&mut self, memory: BorrowedFd<'_>) -> io::Result<()> {
+        self.bulletin = Some(Bulletin::open(memory, self.limit)?);
+        self.outgoing.flags().reads_bulletin.store(1, Relaxed);
+        Ok(())
+    }
+
+    pub fn peer_reads_bulletin(&self) -> bool {
+        self.incoming.flags().reads_bulletin.load(Relaxed) != 0
+    }
+
+    /// Whether fewer messages are unreleased than a bulletin has pages.
+    pub fn can_cite(&self) -> io::Result<bool> {
+        match self.producer.unreleased(&self.outgoing) < ring::PAGES as u32 {
+            false if self.peer_closed() => Err(closed()),
+            can => Ok(can),
+        }
+    }
+
+    /// Sends a message for which room was reserved, from a page of our bulletin. Returns its number.
+    pub fn cite(&mut self, signature: &Signature, page: usize, len: usize) -> u32 {
+        self.producer.cite(&self.outgoing, signature, len, page);
+        self.ring_doorbell();
+        self.producer.sent()
+    }
+
+    pub fn has_released(&self, number: u32) -> bool {
+        self.producer.sent().wrapping_sub(number) >= self.producer.unreleased(&self.outgoing)
+    }
+}
+
 impl Link for ShmLink {
+    fn as_shared_memory(&mut self) -> Option<&mut ShmLink> {
+        Some(self)
+    }
+
     #[inline]
     fn reserve(&mut self, len: usize) -> io::Result<Option<*mut u8>> {
         if len > self.limit {
@@ -115,7 +168,11 @@ impl Link for ShmLink {
         match self.consumer.peek(&self.incoming) {
             Some((_, len)) if len > self.limit => Err(too_long(len, self.limit)),
             Some((signature, len)) => {
-                let payload = self.segment.payload(&self.incoming, self.consumer.locate(len));
+                let payload = match (self.consumer.locate(len), &self.bulletin) {
+                    (Found::Here(spot), _) => self.segment.payload(&self.incoming, spot),
+                    (Found::OnPage(page), Some(bulletin)) => bulletin.page(page),
+                    (Found::OnPage(_), None) => return Err(io::ErrorKind::InvalidData.into()),
+                };
                 Ok(Some(Message { signature, payload, len }))
             }
             None if peer_closed => Err(closed()),

@@ -14,7 +14,7 @@
 
 use std::sync::atomic::Ordering::{self, Acquire, Release};
 
-use allring_plan::{DEPTH, Signature};
+use allring_plan::{DEPTH, Signature, WINDOW};
 
 /// The longest payload that fits in a cell.
 pub const INLINE: usize = 32;
@@ -25,8 +25,12 @@ pub const ALIGNMENT: usize = 64;
 /// The trays of a link: for each end, one for every tile under way and one to reduce into.
 pub const TRAYS: usize = 2 * (DEPTH + 1);
 
-/// A header's length word holds one more than the tray's number above this bit, or zero.
-const TRAY_SHIFT: u32 = 28;
+/// The pages of a bulletin.
+pub const PAGES: usize = WINDOW;
+
+/// From this bit up, a header's length word says where the payload is: zero for the ring, then the trays,
+/// then the pages of the sender's bulletin.
+const MARK_SHIFT: u32 = 28;
 
 /// The shared state. Headers are plain memory, ordered by the stamps and the released count.
 pub trait Memory {
@@ -44,6 +48,14 @@ pub enum Spot {
     Cell(usize),
     Area(usize),
     Tray(usize),
+}
+
+/// Where a received payload is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Found {
+    Here(Spot),
+    /// In the sender's bulletin.
+    OnPage(usize),
 }
 
 /// The trays that one end holds. The last to come is the first to go, since it is still in the cache.
@@ -161,14 +173,41 @@ impl<const CELLS: usize> Producer<CELLS> {
 
     #[inline]
     pub fn commit(&mut self, memory: &impl Memory, signature: &Signature, len: usize) {
-        let cell = self.position.messages as usize % CELLS;
         let tray = self.tray.take_if(|_| len > INLINE);
-        self.promised = false;
-        self.position = self.position.place(len, tray, CELLS, self.capacity).1;
-        let marker = tray.map_or(0, |tray| tray as u32 + 1) << TRAY_SHIFT;
-        memory.write_header(cell, signature, len as u32 | marker);
-        memory.store_stamp(cell, self.position.messages, Release);
-        self.used_after[cell] = self.position.used;
+        let after = self.position.place(len, tray, CELLS, self.capacity).1;
+        self.announce(memory, signature, len, tray.map_or(0, |tray| 1 + tray), after);
+    }
+
+    /// As `commit`, for a payload on a page of the sender's bulletin.
+    pub fn cite(&mut self, memory: &impl Memory, signature: &Signature, len: usize, page: usize) {
+        let after = self.position.place(0, None, CELLS, self.capacity).1;
+        self.announce(memory, signature, len, 1 + TRAYS + page, after);
+    }
+
+    #[inline]
+    fn announce(
+        &mut self,
+        memory: &impl Memory,
+        signature: &Signature,
+        len: usize,
+        mark: usize,
+        after: Position,
+    ) {
+        let cell = self.position.messages as usize % CELLS;
+        (self.position, self.promised) = (after, false);
+        memory.write_header(cell, signature, (len | mark << MARK_SHIFT) as u32);
+        memory.store_stamp(cell, after.messages, Release);
+        self.used_after[cell] = after.used;
+    }
+
+    /// How many messages have been sent. It wraps.
+    pub fn sent(&self) -> u32 {
+        self.position.messages
+    }
+
+    /// How many of the latest messages the consumer has yet to release.
+    pub fn unreleased(&self, memory: &impl Memory) -> u32 {
+        self.sent().wrapping_sub(memory.load_released(Acquire))
     }
 }
 
@@ -177,13 +216,14 @@ pub struct Consumer<const CELLS: usize> {
     position: Position,
     /// The position after the message that was last located.
     next: Position,
-    /// The tray of the message that was last seen.
+    /// The tray of the message that was last seen, or its page.
     tray: Option<usize>,
+    page: Option<usize>,
 }
 
 impl<const CELLS: usize> Consumer<CELLS> {
     pub fn new(capacity: usize) -> Self {
-        Self { capacity, position: Position::START, next: Position::START, tray: None }
+        Self { capacity, position: Position::START, next: Position::START, tray: None, page: None }
     }
 
     #[inline]
@@ -192,22 +232,25 @@ impl<const CELLS: usize> Consumer<CELLS> {
         memory.load_stamp(cell, Acquire) == self.position.messages.wrapping_add(1)
     }
 
-    /// The next message's signature and claimed length. A tray that does not exist counts as length.
+    /// The next message's signature and claimed length. A mark that means nothing counts as length.
     #[inline]
     pub fn peek(&mut self, memory: &impl Memory) -> Option<(Signature, usize)> {
         let cell = self.position.messages as usize % CELLS;
         let (signature, word) = self.has_message(memory).then(|| memory.read_header(cell))?;
-        self.tray = ((word >> TRAY_SHIFT) as usize).checked_sub(1).filter(|&tray| tray < TRAYS);
-        let len = if self.tray.is_some() { word % (1 << TRAY_SHIFT) } else { word };
+        let mark = (word >> MARK_SHIFT) as usize;
+        self.tray = mark.checked_sub(1).filter(|&tray| tray < TRAYS);
+        self.page = mark.checked_sub(1 + TRAYS).filter(|&page| page < PAGES);
+        let len = if mark <= TRAYS + PAGES { word % (1 << MARK_SHIFT) } else { word };
         Some((signature, len as usize))
     }
 
     /// Finds the next message's payload, given a length that is known to fit the area.
     #[inline]
-    pub fn locate(&mut self, len: usize) -> Spot {
+    pub fn locate(&mut self, len: usize) -> Found {
         let spot;
-        (spot, self.next) = self.position.place(len, self.tray, CELLS, self.capacity);
-        spot
+        let in_ring = if self.page.is_some() { 0 } else { len };
+        (spot, self.next) = self.position.place(in_ring, self.tray, CELLS, self.capacity);
+        self.page.map_or(Found::Here(spot), Found::OnPage)
     }
 
     #[inline]

@@ -7,9 +7,8 @@ use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use allring_plan::Signature;
-use rustix::fs::{SealFlags, fcntl_add_seals, ftruncate};
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
+use super::mapping::Mapping;
 use super::ring::{INLINE, Memory, Spot, TRAYS};
 
 pub(super) const CELLS: usize = 64;
@@ -31,6 +30,10 @@ pub(crate) struct Flags {
     pub asleep: AtomicU32,
     /// The producer of this half has dropped the link.
     pub closed: AtomicU32,
+    /// The producer of this half has sent its bulletin's descriptor.
+    pub offers_bulletin: AtomicU32,
+    /// The producer of this half has mapped the other's bulletin.
+    pub reads_bulletin: AtomicU32,
 }
 
 #[repr(C, align(128))]
@@ -45,15 +48,10 @@ struct Control {
 }
 
 pub(crate) struct Segment {
-    base: *mut u8,
+    mapping: Mapping,
     half_bytes: usize,
     tray_bytes: usize,
 }
-
-// SAFETY: the mapping belongs to no thread, and `Segment` itself only exposes atomics.
-unsafe impl Send for Segment {}
-// SAFETY: as above.
-unsafe impl Sync for Segment {}
 
 impl Segment {
     pub(super) fn map(
@@ -63,20 +61,12 @@ impl Segment {
     ) -> io::Result<Self> {
         let half_bytes =
             (size_of::<Control>() + capacity + TRAYS / 2 * tray_bytes).next_multiple_of(4096);
-        let bytes = 2 * half_bytes;
-        // Sealed first, so that the peer can never cut the file short under our mapping.
-        fcntl_add_seals(memory, SealFlags::SHRINK)?;
-        ftruncate(memory, bytes as u64)?;
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: a new mapping at an address of the kernel's choosing disturbs nothing.
-        let base =
-            unsafe { mmap(std::ptr::null_mut(), bytes, access, MapFlags::SHARED, memory, 0)? };
-        Ok(Self { base: base.cast(), half_bytes, tray_bytes })
+        Ok(Self { mapping: Mapping::new(memory, 2 * half_bytes)?, half_bytes, tray_bytes })
     }
 
     /// The direction that `side` produces. It must not outlive the segment.
     pub(super) fn half(&self, side: usize) -> Half {
-        Half(self.base.wrapping_add(side * self.half_bytes).cast())
+        Half(self.mapping.at(side * self.half_bytes).cast())
     }
 
     #[inline]
@@ -85,7 +75,7 @@ impl Segment {
             Spot::Cell(cell) => half.control().cells[cell].payload.get().cast(),
             Spot::Area(offset) => half.0.wrapping_add(1).cast::<u8>().wrapping_add(offset),
             Spot::Tray(tray) => {
-                let end = self.base.wrapping_add((tray % 2 + 1) * self.half_bytes);
+                let end = self.mapping.at((tray % 2 + 1) * self.half_bytes);
                 end.wrapping_sub((tray / 2 + 1) * self.tray_bytes)
             }
         }
@@ -94,13 +84,6 @@ impl Segment {
     pub(crate) fn flags(&self, side: usize) -> &Flags {
         // SAFETY: the half is mapped for as long as `self` lives, and flags are atomics.
         unsafe { &(*self.half(side).0).flags }
-    }
-}
-
-impl Drop for Segment {
-    fn drop(&mut self) {
-        // SAFETY: this is the mapping that `map` made, and its halves are no longer used.
-        let _ = unsafe { munmap(self.base.cast(), 2 * self.half_bytes) };
     }
 }
 

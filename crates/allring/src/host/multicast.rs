@@ -1,0 +1,127 @@
+//! Writes a payload once for several peers in shared memory, on a page of this rank's bulletin. It is only
+//! a shortcut: until the peers have mapped the bulletin, or if no page is free, each gets a copy.
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use allring_control::{Parcel, Topic, shared_memory};
+use allring_plan::{Fault, Rank, Signature, Step, message_limit};
+use allring_reduce::copy_reclaiming;
+use allring_transport::shm::Bulletin;
+use allring_transport::shm::ring::PAGES;
+
+use super::links::Links;
+use crate::member::Member;
+
+/// A shorter payload is quicker to copy than to keep track of.
+pub(super) const SHORTEST: usize = 4096;
+
+/// How a step's payload is to reach its peers.
+#[derive(Clone, Copy)]
+pub(super) enum Delivery {
+    Copies,
+    Page(*mut u8),
+    NotYet,
+}
+
+#[derive(Default)]
+pub(super) struct Multicast {
+    /// Made on first use. The descriptor is for peers that have yet to be offered it.
+    bulletin: Option<(Bulletin, OwnedFd)>,
+    /// For each page, the peers that it was last cited to, with the number of that message.
+    citations: [Vec<(Rank, u32)>; PAGES],
+    /// The page that `plan` found.
+    page: usize,
+}
+
+impl Multicast {
+    /// Changes nothing that matters, so a step that has to wait can ask again.
+    #[inline]
+    pub(super) fn plan(
+        &mut self,
+        step: &Step,
+        bytes: usize,
+        links: &mut Links,
+        member: &Member,
+    ) -> Result<Delivery, Fault> {
+        if bytes < SHORTEST || !step.multicasts() || !self.reaches(step, links, member) {
+            return Ok(Delivery::Copies);
+        }
+        // Without this a sender that is faster than its receivers would always run out of pages.
+        for peer in step.receivers() {
+            if !links.can_cite(member, peer)? {
+                return Ok(Delivery::NotYet);
+            }
+        }
+        let mut is_released = |&(peer, number): &(Rank, u32)| {
+            links.shared_memory(peer).is_some_and(|link| link.has_released(number))
+        };
+        let free = self.citations.iter().position(|cited| cited.iter().all(&mut is_released));
+        Ok(free.zip(self.bulletin.as_ref()).map_or(Delivery::Copies, |(page, (bulletin, _))| {
+            self.page = page;
+            Delivery::Page(bulletin.page(page))
+        }))
+    }
+
+    /// Whether all of the step's receivers have mapped the bulletin. Offers it to those that have not.
+    fn reaches(&mut self, step: &Step, links: &mut Links, member: &Member) -> bool {
+        if step.receivers().any(|peer| links.shared_memory(peer).is_none()) {
+            return false;
+        }
+        let (topic, mut all) = (Topic::Bulletin(links.lane), true);
+        for peer in step.receivers() {
+            if let Some(link) = links.shared_memory(peer).filter(|link| !link.peer_reads_bulletin())
+            {
+                all = false;
+                if let descriptor @ Some(_) = self.descriptor(member)
+                    && link.offer_bulletin()
+                {
+                    member.group.send_parcel(peer, topic, Parcel { bytes: Vec::new(), descriptor });
+                }
+            }
+        }
+        all
+    }
+
+    fn descriptor(&mut self, member: &Member) -> Option<OwnedFd> {
+        if self.bulletin.is_none() {
+            let memory = shared_memory().ok()?;
+            let bulletin = Bulletin::open(memory.as_fd(), message_limit(&member.topology)).ok()?;
+            self.bulletin = Some((bulletin, memory));
+        }
+        self.bulletin.as_ref()?.1.try_clone().ok()
+    }
+
+    /// Sends the payload on `page`, which `plan` has just found, copying it there unless it is there.
+    ///
+    /// # Safety
+    /// `payload` must be readable for the `bytes` that were planned.
+    pub(super) unsafe fn send(
+        &mut self,
+        step: &Step,
+        signature: &Signature,
+        (payload, page): (*const u8, *mut u8),
+        bytes: usize,
+        links: &mut Links,
+    ) {
+        if payload != page {
+            // SAFETY: the page holds a message, and nobody reads it.
+            unsafe { copy_reclaiming(payload, page, bytes) };
+        }
+        let cite =
+            |peer| Some((peer, links.shared_memory(peer)?.cite(signature, self.page, bytes)));
+        self.citations[self.page].clear();
+        self.citations[self.page].extend(step.receivers().filter_map(cite));
+    }
+}
+
+/// Maps the bulletin of `peer`, if it has come. If that fails the peer goes on sending copies.
+#[inline]
+pub(super) fn accept_offer(links: &mut Links, member: &Member, peer: Rank) {
+    let topic = Topic::Bulletin(links.lane);
+    if let Some(link) = links.shared_memory(peer).filter(|link| link.expects_bulletin())
+        && let Ok(Some(Parcel { descriptor: Some(memory), .. })) =
+            member.group.take_parcel(peer, topic)
+    {
+        let _ = link.read_bulletin(memory.as_fd());
+    }
+}
