@@ -4,7 +4,7 @@ mod support;
 
 use std::fs;
 
-use allring::{Communicator, DataType, Op, Transport};
+use allring::{Call, Communicator, DataType, Op, Transport};
 use allring_trial::{Case, Collective, Data, Device, Keyword, Operator, Reduction, Rng};
 use support::*;
 
@@ -127,6 +127,43 @@ fn memory_does_not_grow_with_the_message() {
     for transport in TRANSPORTS {
         Job::over(3, transport).run();
     }
+}
+
+#[test]
+fn a_rank_that_talks_to_every_other_stays_within_its_memory() {
+    in_each_rank(|rank, size| {
+        let (input, mut output) = (vec![rank as i32; size << 18], vec![-1; size << 18]);
+        let before = peak_memory();
+        let comm = Communicator::from_env().unwrap();
+        for _ in 0..2 {
+            comm.run(Call::all_to_all((&input, &mut output))).unwrap();
+            assert!(output.chunks(1 << 18).zip(0..).all(|(part, from)| part[0] == from));
+            comm.all_reduce(&mut output, Op::Sum).unwrap();
+        }
+        println!("grew by {} bytes", peak_memory() - before);
+        assert!(peak_memory() - before < 64 << 20);
+    });
+    for transport in TRANSPORTS {
+        println!("{transport}: {}", Job::over(17, transport).run()[0]);
+    }
+}
+
+#[test]
+fn payloads_written_once_for_several_peers_are_right() {
+    with_each_rank(|comm| {
+        let (mut shared, mut delays) = (Rng::new(11), Rng::new(comm.rank() as u64));
+        for _ in 0..150 {
+            let collective =
+                shared.pick(&[Collective::AllReduce, Collective::AllGather, Collective::Broadcast]);
+            let count = length(&mut shared, 200_000);
+            dawdle(&mut delays);
+            check(&comm, &Device::Host, Case::random(collective, 4, count, &mut shared), 0);
+        }
+        // A link to each peer, and every rank's bulletin.
+        let maps = fs::read_to_string("/proc/self/maps").unwrap();
+        assert_eq!(maps.matches("memfd:allring").count(), 3 + 4);
+    });
+    Job::over(4, "shm").set("ALLRING_ALGO", "direct").run();
 }
 
 #[test]

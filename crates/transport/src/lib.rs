@@ -8,6 +8,7 @@ mod striped;
 mod tcp;
 pub mod verbs;
 mod wait;
+mod yielding;
 
 use std::io;
 use std::os::fd::OwnedFd;

@@ -10,6 +10,7 @@ use rustix::thread::futex;
 
 use crate::Direction;
 use crate::shm::Segment;
+use crate::yielding::yield_or_move;
 
 const SPIN_FOR: Duration = Duration::from_micros(20);
 const YIELD_FOR: Duration = Duration::from_millis(1);
@@ -55,7 +56,7 @@ impl Backoff {
         if spinning {
             std::hint::spin_loop();
         } else if self.waited < YIELD_FOR {
-            std::thread::yield_now();
+            if self.crowded { std::thread::yield_now() } else { yield_or_move() }
         }
         self.waited < YIELD_FOR
     }

@@ -203,6 +203,7 @@ mod tests {
                 ranks: 2,
                 threads: false,
                 graph: false,
+                rewrite: false,
                 device,
                 transports,
                 results,
