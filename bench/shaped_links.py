@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Times a 16 MiB all_reduce between hosts on 1 Gbit/s links, with allring and with Gloo.
 
-Both go through torch.distributed, in turns within the same processes. Needs root, ip and tc, and
-Python 3.12 with torch and the allring package.
+allring runs with the fixed order and without it. All go through torch.distributed, in turns within
+the same processes. Needs root, ip and tc, and Python 3.12 with torch and the allring package.
 """
 
 import multiprocessing
@@ -68,8 +68,12 @@ def be_rank(hosts: int, each: int, rank: int) -> None:
         for backend, times in zip(groups, zip(*rounds, strict=True), strict=True):
             median = statistics.median(times)
             if rank == 0:
-                share = f"{bound / median:.1%} of the ring bound"
-                print(f"{hosts} x {each} {dtype} {backend}: {median * 1e3:.0f} ms, {share}")
+                print(
+                    f"{hosts} x {each} {dtype} {backend}: {median * 1e3:.1f} ms",
+                    f"({min(times) * 1e3:.1f} to {max(times) * 1e3:.1f}),",
+                    f"{bound / median:.1%} of the ring bound",
+                    flush=True,
+                )
     dist.destroy_process_group()
 
 

@@ -5,8 +5,8 @@ mod support;
 use allring::{
     Algorithm, Buffers, Call, Communicator, DataType, Op, Options, Scalar, Transport, bf16, f16,
 };
-use allring_plan::{Problem, SCHEDULED, Topology, schedule};
-use allring_trial::{Case, Collective, Data, Device, Reduction, Rng, Trial};
+use allring_plan::{CostModel, Problem, SCHEDULED, Topology, schedule};
+use allring_trial::{Case, Collective, Data, Device, Operator, Reduction, Rng, Trial};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
@@ -56,6 +56,35 @@ proptest! {
                 let shared = !tcp && hosts[peer] == hosts[comm.rank()];
                 assert_eq!(comm.transport(peer), Some(if shared { Transport::Shm } else { Transport::Tcp }));
             }
+        });
+    }
+}
+
+#[test]
+fn pipelines_between_hosts_match_the_oracle() {
+    let cases: [(&[u64], _, _); 4] = [
+        (&[0, 0, 0, 1, 1, 1, 2, 2, 2], DataType::F32, Operator::Sum),
+        (&[0, 0, 0, 1, 1, 1, 2, 2, 2], DataType::Bf16, Operator::Sum),
+        (&[0, 1, 2, 3], DataType::F16, Operator::PreMulSum),
+        (&[0, 1, 1, 2, 0, 2, 2], DataType::F64, Operator::Avg),
+    ];
+    for (hosts, data_type, operator) in cases {
+        let mut topology = Topology::of_hosts(hosts.iter().copied());
+        let problem = Problem { collective: Collective::AllReduce, root: 0, ordered: true };
+        let widening = data_type.accumulator().size() / data_type.size();
+        let models = [1, hosts.len()].map(|crowding| {
+            topology.crowding = crowding as f64;
+            CostModel::new(problem, &topology, widening, Some(Algorithm::TwoLevel))
+        });
+        let pipelined = |&bytes: &usize| models.iter().all(|model| model.pipeline(bytes).is_some());
+        let bytes = (20..=25).map(|bits| 1 << bits).find(pipelined).expect("a size is pipelined");
+        on_threads(&placed(hosts, options().algorithm(Algorithm::TwoLevel)), |comm| {
+            // The odd elements leave the last block and the last tile short.
+            let case =
+                Case::new(Collective::AllReduce, comm.size(), bytes / data_type.size() + 77, 4);
+            let reduction = Reduction { data_type, operator, ..case.reduction };
+            let in_place = data_type.size() == 2;
+            check(&comm, &Device::Host, Case { reduction, in_place, ..case }, comm.rank());
         });
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use crate::{Form, Place, Rank, Schedule, Source, Step, order};
+use crate::{DEPTH, Form, Place, Rank, Schedule, Source, Step, order};
 
 /// The combined contributions of a subtree, and where they are.
 #[derive(Clone)]
@@ -26,13 +26,15 @@ impl Value {
 pub(crate) struct Builder {
     pub rank: Rank,
     pub size: usize,
+    /// The [`Step::lag`] of the steps that are added next.
+    pub lag: usize,
     steps: Vec<Step>,
     cells: HashMap<(usize, usize), u32>,
 }
 
 impl Builder {
     pub(crate) fn new(rank: Rank, size: usize) -> Self {
-        Self { rank, size, steps: Vec::new(), cells: HashMap::new() }
+        Self { rank, size, lag: 0, steps: Vec::new(), cells: HashMap::new() }
     }
 
     /// The other ranks, starting after this one, so that not everybody turns to rank 0 first.
@@ -116,7 +118,7 @@ impl Builder {
         to: impl IntoIterator<Item = Place>,
     ) {
         let blocks = blocks.iter().map(|&block| block as u32).collect();
-        let step = Step { blocks, sources, form, sinks: to.into_iter().collect() };
+        let step = Step { blocks, sources, form, sinks: to.into_iter().collect(), lag: self.lag };
         match self.steps.last_mut() {
             _ if step.sinks.is_empty() || step.blocks.is_empty() => {}
             Some(last) if passes_on(last, &step) => last.sinks.extend(step.sinks),
@@ -125,14 +127,26 @@ impl Builder {
     }
 
     pub(crate) fn finish(self, blocks: usize, width: usize, rounds: usize) -> Schedule {
-        Schedule { steps: self.steps, blocks, width, rounds, cells: self.cells.len() }
+        let cells = self.cells.len();
+        Schedule {
+            steps: self.steps,
+            blocks,
+            width,
+            rounds,
+            cells,
+            depth: DEPTH,
+            lag: 0,
+            fewest_tiles: 1,
+        }
     }
 }
 
 /// Whether `next` only sends on what `last` has just written, so that one step can do both.
 fn passes_on(last: &Step, next: &Step) -> bool {
     let [source] = &next.sources[..] else { return false };
-    source.place.peer().is_none()
+    // A step is atomic, so in a pipeline this would move a message out of its place in the timetable.
+    next.lag == 0
+        && source.place.peer().is_none()
         && last.blocks == next.blocks
         && last.sinks.contains(&source.place)
         && !next.sinks.iter().any(|sink| last.sinks.contains(sink))

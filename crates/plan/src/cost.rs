@@ -2,8 +2,8 @@
 //! only what all ranks know alike, so all ranks pick the same.
 
 use crate::{
-    Algorithm, Collective, DEPTH, Form, Problem, Rank, SCHEDULED, Schedule, Topology, Transport,
-    WINDOW, order, schedule,
+    Algorithm, Collective, DEPTH, Form, Pipeline, Problem, Rank, SCHEDULED, Schedule, Topology,
+    Transport, WINDOW, order, schedule,
 };
 
 /// An algorithm that connects a rank to more peers than this is used only where there is no other,
@@ -18,6 +18,9 @@ const TURN: f64 = 1500.0;
 
 /// Nanoseconds to combine a byte, or to read or write one of a rank's own memory.
 const OWN_BYTE: f64 = 0.005;
+
+/// The share of the time that a link idles when several hosts fill it at once, batch after batch.
+const STALLS: f64 = 0.05;
 
 /// What a transport costs, in nanoseconds.
 struct Prices {
@@ -75,6 +78,8 @@ impl Estimate {
 pub struct CostModel {
     /// By the number of bits in the size.
     best: [Algorithm; usize::BITS as usize + 1],
+    /// A pipeline that is faster still, from this many bits on.
+    pipeline: Option<(u32, Pipeline)>,
 }
 
 impl CostModel {
@@ -103,13 +108,37 @@ impl CostModel {
             let fastest = found.iter().min_by(|one, other| time(&one.1).total_cmp(&time(&other.1)));
             fastest.map_or(Algorithm::Direct, |found| found.0)
         });
-        Self { best }
+        let mut model = Self { best, pipeline: None };
+        if found.iter().any(|found| found.0 == Algorithm::TwoLevel)
+            && let Some((pipeline, ours)) = survey_pipeline(problem, topology, widening)
+        {
+            let wins = |&bits: &u32| {
+                let (bytes, limit) = (1 << (bits - 1), message_limit(topology));
+                let rival = found.iter().find(|found| found.0 == model.pick(bytes));
+                rival.is_some_and(|(algorithm, theirs)| {
+                    let stalls = theirs.stalls(*algorithm, topology) * bytes as f64;
+                    ours.estimate.time(bytes, limit) < theirs.estimate.time(bytes, limit) + stalls
+                })
+            };
+            if let Some(bits) = (1..=usize::BITS).rev().take_while(wins).last() {
+                model.best[bits as usize..].fill(Algorithm::TwoLevel);
+                model.pipeline = Some((bits, pipeline));
+            }
+        }
+        model
     }
 
     /// The algorithm for a call whose larger buffer has `bytes` bytes.
     #[inline]
     pub fn pick(&self, bytes: usize) -> Algorithm {
         self.best[(usize::BITS - bytes.leading_zeros()) as usize]
+    }
+
+    /// The pipeline whose schedules take the place of the picked algorithm's own, if any.
+    #[inline]
+    pub fn pipeline(&self, bytes: usize) -> Option<&Pipeline> {
+        let (bits, pipeline) = self.pipeline.as_ref()?;
+        (bytes >> (bits - 1) > 0).then_some(pipeline)
     }
 }
 
@@ -120,7 +149,11 @@ pub fn predict(
     topology: &Topology,
     bytes: usize,
 ) -> Option<f64> {
-    Some(survey(problem, algorithm, topology, 1)?.estimate.time(bytes, message_limit(topology)))
+    let time = |survey: Survey| survey.estimate.time(bytes, message_limit(topology));
+    let plain = time(survey(problem, algorithm, topology, 1)?);
+    let pipeline =
+        (algorithm == Algorithm::TwoLevel).then(|| survey_pipeline(problem, topology, 1));
+    Some(pipeline.flatten().map_or(plain, |(_, survey)| plain.min(time(survey))))
 }
 
 /// Whether an all-reduce through an aggregator would beat `rival`. Each local subtree sends once, with values
@@ -150,10 +183,18 @@ struct Survey {
     estimate: Estimate,
     /// The median number of peers.
     fan_out: usize,
+    /// Nanoseconds for a byte on the busiest link.
+    on_wire: f64,
 }
 
-/// Prices the busiest sampled rank and network interface. The first and last hosts are sampled,
-/// since the root and the odd one out do the most.
+impl Survey {
+    /// Nanoseconds for a byte that a pipeline would save, beyond what the estimate shows.
+    fn stalls(&self, algorithm: Algorithm, topology: &Topology) -> f64 {
+        let all_at_once = matches!(algorithm, Algorithm::Direct | Algorithm::TwoLevel);
+        if all_at_once && topology.hosts().len() > 2 { STALLS * self.on_wire } else { 0.0 }
+    }
+}
+
 fn survey(
     problem: Problem,
     algorithm: Algorithm,
@@ -161,15 +202,44 @@ fn survey(
     widening: usize,
 ) -> Option<Survey> {
     let problem = Problem { root: 0, ..problem };
+    survey_schedules(problem, topology, widening, None, |rank| {
+        schedule(problem, algorithm, topology, rank)
+    })
+}
+
+fn survey_pipeline(
+    problem: Problem,
+    topology: &Topology,
+    widening: usize,
+) -> Option<(Pipeline, Survey)> {
+    if problem.collective != Collective::AllReduce {
+        return None;
+    }
+    let pipeline = Pipeline::new(topology, widening)?;
+    let schedule = |rank| Some(pipeline.schedule(topology, rank));
+    let survey = survey_schedules(problem, topology, widening, Some(&pipeline), schedule)?;
+    Some((pipeline, survey))
+}
+
+/// Prices the busiest sampled rank and network interface. The first and last hosts are sampled,
+/// since the root and the odd one out do the most.
+fn survey_schedules(
+    problem: Problem,
+    topology: &Topology,
+    widening: usize,
+    pipeline: Option<&Pipeline>,
+    schedule: impl Fn(Rank) -> Option<Schedule>,
+) -> Option<Survey> {
     let hosts = topology.hosts();
-    let (mut busiest, mut wire, mut rounds) = (Load::default(), 0.0f64, 0);
+    let (mut busiest, mut rounds) = (Load::default(), 0);
+    let mut wire = pipeline.map_or(0.0, Pipeline::busiest_link);
     let mut fan_outs = Vec::new();
     for host in [&hosts[0], &hosts[topology.host_of(topology.size() - 1)]] {
         let mut sample: Vec<_> = host.iter().step_by(host.len().div_ceil(SAMPLE)).collect();
         sample.extend(host.last().filter(|last| !sample.contains(last)));
         let mut crossing = [0.0f64; 2];
         for &&rank in &sample {
-            let schedule = schedule(problem, algorithm, topology, rank)?;
+            let schedule = schedule(rank)?;
             let load = Load::of(&schedule, problem.collective, topology, rank, widening);
             busiest.fixed = busiest.fixed.max(load.fixed);
             busiest.per_byte = busiest.per_byte.max(load.per_byte);
@@ -185,13 +255,17 @@ fn survey(
     let turns = if topology.crowding > 1.0 { TURN * topology.crowding } else { 0.0 };
     let wire_byte = 8.0 / topology.wire_speed;
     let hop_byte = 2.0 * slowest.byte + if hosts.len() > 1 { wire_byte } else { 0.0 };
-    let idle_hops = if problem.collective.has_root() { rounds.saturating_sub(1) } else { 0 };
+    let idle_hops = match pipeline {
+        Some(pipeline) => pipeline.hops() - 1,
+        None if problem.collective.has_root() => rounds.saturating_sub(1),
+        None => 0,
+    };
     let estimate = Estimate {
         fixed: rounds as f64 * (slowest.latency + turns) + busiest.fixed * topology.crowding,
         per_byte: busiest.per_byte * topology.crowding + wire * wire_byte,
         per_leading_byte: idle_hops as f64 * hop_byte,
     };
-    Some(Survey { estimate, fan_out: fan_outs[fan_outs.len() / 2] })
+    Some(Survey { estimate, fan_out: fan_outs[fan_outs.len() / 2], on_wire: wire * wire_byte })
 }
 
 /// One rank's work.

@@ -4,13 +4,15 @@
 //! equal length. A schedule is a list of steps that moves one tile of every block, and it is run
 //! once for each tile, which is what bounds memory. A step is atomic: it waits for one message from
 //! each peer that it reads and for room at each peer that it writes, and then runs to its end.
+//!
+//! In a *pipeline* each pass over the steps is a *beat*, in which later steps work on older tiles.
 
 use crate::Rank;
 
 /// How many messages of the largest size every link holds without help from its receiver.
 pub const WINDOW: usize = 4;
 
-/// How many tiles are under way at once, so that one can be worked on while another travels.
+/// Outside a pipeline, how many tiles are under way at once, so that one can be worked on while another travels.
 pub const DEPTH: usize = 2;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -49,6 +51,8 @@ pub struct Step {
     /// The form of what the sources combine to.
     pub form: Form,
     pub sinks: Vec<Place>,
+    /// In a pipeline, this step works on tile `n` in beat `n + lag`.
+    pub lag: usize,
 }
 
 impl Step {
@@ -90,9 +94,34 @@ pub struct Schedule {
     pub rounds: usize,
     /// Scratch cells needed for each tile under way.
     pub cells: usize,
+    /// Tiles this far apart share their scratch. A power of two.
+    pub depth: usize,
+    /// No step lags more, and only a pipeline has a lag. The same on every rank.
+    pub lag: usize,
+    /// How many tiles a large call should have at least. The same on every rank.
+    pub fewest_tiles: usize,
 }
 
 impl Schedule {
+    /// Lets a pipeline's beats begin with the step that runs first, which is where a cursor starts.
+    pub(crate) fn rotated_to_start(mut self) -> Self {
+        let first = (0..self.steps.len()).min_by_key(|&index| self.steps[index].lag).unwrap_or(0);
+        self.steps[..first].iter_mut().for_each(|step| step.lag -= 1);
+        self.steps.rotate_left(first);
+        self
+    }
+
+    /// The most bytes in one message, if a whole block has `block_bytes` and a link takes `limit`.
+    #[inline]
+    pub fn message_bytes(&self, block_bytes: usize, limit: usize) -> usize {
+        /// Below this, more messages cost more than more tiles save.
+        const SMALLEST: usize = 64 << 10;
+        match self.fewest_tiles {
+            1 => limit,
+            tiles => (block_bytes / tiles).saturating_mul(self.width).max(SMALLEST).min(limit),
+        }
+    }
+
     /// Every peer that this rank talks to, ascending.
     pub fn peers(&self) -> Vec<Rank> {
         let steps = self.steps.iter();
@@ -122,8 +151,8 @@ impl Schedule {
     }
 }
 
-/// A position in a call. Tiles are taken [`DEPTH`] at a time, and each step runs on all of them
-/// before the next step starts. The executor and the checker share this order.
+/// A position in a call. Outside a pipeline, tiles are taken [`DEPTH`] at a time, and each step runs
+/// on all of them before the next step starts. The executor and the checker share this order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Cursor {
     pub step: usize,
@@ -132,14 +161,28 @@ pub struct Cursor {
 
 impl Cursor {
     #[inline]
-    pub fn advance(&mut self, steps: usize, tiles: usize) {
+    pub fn advance(&mut self, schedule: &Schedule, tiles: usize) {
         let next = self.tile + 1;
-        if next < tiles && !next.is_multiple_of(DEPTH) {
+        if schedule.lag > 0 {
+            *self = self.next_in_pipeline(schedule, tiles);
+        } else if next < tiles && !next.is_multiple_of(DEPTH) {
             self.tile = next;
-        } else if self.step + 1 < steps {
+        } else if self.step + 1 < schedule.steps.len() {
             *self = Self { step: self.step + 1, tile: self.tile - self.tile % DEPTH };
         } else {
             *self = Self { step: 0, tile: next };
         }
+    }
+
+    /// Passes over the steps that have no tile yet, or none any more.
+    fn next_in_pipeline(self, Schedule { steps, lag, .. }: &Schedule, tiles: usize) -> Self {
+        let now = (self.tile + steps[self.step].lag) * steps.len() + self.step;
+        let cursor = |turn: usize| {
+            let (beat, step) = (turn / steps.len(), turn % steps.len());
+            let tile = beat.checked_sub(steps[step].lag).filter(|&tile| tile < tiles)?;
+            Some(Self { step, tile })
+        };
+        let mut turns = now + 1..(tiles + lag) * steps.len();
+        turns.find_map(cursor).unwrap_or(Self { step: 0, tile: tiles })
     }
 }

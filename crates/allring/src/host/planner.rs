@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use allring_log::log;
 use allring_plan::{
-    Algorithm, Collective, CostModel, ErrorKind, Fault, Keyword, Problem, Rank, Schedule, Topology,
-    message_limit, schedule,
+    Algorithm, Collective, CostModel, ErrorKind, Fault, Keyword, Pipeline, Problem, Rank, Schedule,
+    Topology, message_limit, schedule,
 };
 use allring_reduce::InstructionSet;
 
@@ -27,7 +27,7 @@ pub(super) struct Plan {
 /// What is known about one collective, with one kind of arithmetic.
 struct Shelf {
     model: CostModel,
-    /// Indices of plans, by root and algorithm.
+    /// Indices of plans, by root, algorithm and whether they are pipelines.
     plans: Vec<Option<u32>>,
 }
 
@@ -109,12 +109,13 @@ impl Planner {
                 ),
                 plans: Vec::new(),
             });
-        let algorithm = shelf.model.pick(job.bytes);
-        let place = job.root * Algorithm::ALL.len() + algorithm as usize;
+        let (algorithm, pipeline) = (shelf.model.pick(job.bytes), shelf.model.pipeline(job.bytes));
+        let place = (job.root * Algorithm::ALL.len() + algorithm as usize) * 2
+            + usize::from(pipeline.is_some());
         if let Some(&Some(index)) = shelf.plans.get(place) {
             return Ok(index as usize);
         }
-        self.plans.push(build(member, job, problem, algorithm)?);
+        self.plans.push(build(member, job, problem, algorithm, pipeline)?);
         shelf.plans.resize(shelf.plans.len().max(place + 1), None);
         shelf.plans[place] = Some(self.plans.len() as u32 - 1);
         Ok(self.plans.len() - 1)
@@ -127,18 +128,22 @@ fn build(
     job: &Job,
     problem: Problem,
     algorithm: Algorithm,
+    pipeline: Option<&Pipeline>,
 ) -> Result<Plan, Fault> {
     let Job { collective, bytes, data_type, .. } = *job;
-    let schedule =
-        schedule(problem, algorithm, &member.topology, member.rank()).ok_or_else(|| {
+    let schedule = pipeline
+        .map(|pipeline| pipeline.schedule(&member.topology, member.rank()))
+        .or_else(|| schedule(problem, algorithm, &member.topology, member.rank()))
+        .ok_or_else(|| {
             Fault::new(ErrorKind::Unsupported, format!("no algorithm can run {collective}"))
         })?;
     let transport = member.topology.slowest_transport();
+    let manner = if pipeline.is_some() { ", as a pipeline" } else { "" };
     log!(
         Info,
         Tuning,
         member.rank(),
-        "{collective} of {bytes} bytes of {data_type} uses {algorithm} via {transport}"
+        "{collective} of {bytes} bytes of {data_type} uses {algorithm} via {transport}{manner}"
     );
     Ok(Plan::new(algorithm, schedule))
 }

@@ -26,6 +26,8 @@ pub(super) struct Run {
     /// Elements in a tile, and bytes in a scratch cell.
     pub tile_len: usize,
     pub cell_bytes: usize,
+    /// See [`allring_plan::Schedule::depth`].
+    pub depth: usize,
     tiles: usize,
     cursor: Cursor,
     connected: bool,
@@ -60,16 +62,16 @@ impl Run {
         let wide_partials = planner.is_ordered(&job) || job.operator == Operator::PreMulSum;
         let widest = reducer.size(wide_partials);
         let longest = job.layout.longest();
+        let limit = schedule.message_bytes(longest.saturating_mul(widest), planner.message_limit);
         // Every rank cuts tiles alike. Small calls are spared the divisions.
-        let (tile_len, tiles) =
-            match longest.saturating_mul(widest * schedule.width) <= planner.message_limit {
-                true => (longest, 1),
-                false => {
-                    let most = planner.message_limit / (widest * schedule.width);
-                    let tile_len = if most < 64 { most } else { most - most % 64 };
-                    (tile_len, longest.div_ceil(tile_len))
-                }
-            };
+        let (tile_len, tiles) = match longest.saturating_mul(widest * schedule.width) <= limit {
+            true => (longest, 1),
+            false => {
+                let most = limit / (widest * schedule.width);
+                let tile_len = if most < 64 { most } else { most - most % 64 };
+                (tile_len, longest.div_ceil(tile_len))
+            }
+        };
         let in_place = job.collective.reduces() && std::ptr::eq(job.input, job.output);
         let streaming = job.bytes > planner.streaming_from && !reads_output && !in_place;
         let cell_bytes = tile_len * widest;
@@ -81,6 +83,7 @@ impl Run {
             streaming,
             tile_len,
             cell_bytes,
+            depth: schedule.depth,
             tiles,
             cursor,
             connected: false,
@@ -141,7 +144,7 @@ impl Run {
                 member,
             )?
         {
-            self.cursor.advance(steps.len(), self.tiles);
+            self.cursor.advance(&plan.schedule, self.tiles);
             taken += 1;
         }
         if taken > 0 {

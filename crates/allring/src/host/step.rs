@@ -5,7 +5,7 @@ use std::ptr;
 
 use allring_control::Lane;
 use allring_plan::{
-    DEPTH, ErrorKind, Extent, Fault, Form, Layout, Operator, Place, Rank, Signature, Step,
+    ErrorKind, Extent, Fault, Form, Layout, Operator, Place, Rank, Signature, Step,
 };
 use allring_reduce::{Encoding, Operand, Target, copy_streaming};
 use allring_transport::Message;
@@ -56,7 +56,7 @@ fn piece_extent(run: &Run, block: u32, tile: usize) -> Extent {
 impl Workspace {
     #[inline]
     pub(super) fn prepare(&mut self, run: &Run, plan: &Plan) {
-        let needed = plan.schedule.cells * DEPTH * run.cell_bytes;
+        let needed = plan.schedule.cells * run.depth * run.cell_bytes;
         if self.scratch.len() < needed {
             self.scratch = vec![0; needed];
         }
@@ -122,7 +122,11 @@ impl Workspace {
                 // SAFETY: the job's layout fits its buffers, `prepare` sized the scratch, and each
                 // message was checked or reserved for `count` elements.
                 result = unsafe {
-                    self.produce(run, step, Piece { extent, index, before, lane: tile % DEPTH })
+                    self.produce(
+                        run,
+                        step,
+                        Piece { extent, index, before, lane: tile & (run.depth - 1) },
+                    )
                 };
             }
             before += extent.len;
@@ -188,7 +192,7 @@ impl Workspace {
             Place::Output => run.job.output.wrapping_add(piece.extent.output * element),
             Place::Peer(_) => message.cast_mut().wrapping_add(piece.before * size),
             Place::Scratch(cells) => {
-                let cell = cells[piece.index] as usize * DEPTH + piece.lane;
+                let cell = cells[piece.index] as usize * run.depth + piece.lane;
                 self.scratch.as_mut_ptr().wrapping_add(cell * run.cell_bytes)
             }
         }

@@ -23,8 +23,9 @@ pub const TILES_TO_SATURATE: usize = (WINDOW + 1) * DEPTH + 1;
 /// - also work in place.
 pub fn check(problem: Problem, schedules: &[Schedule], tiles: usize) -> Result<(), String> {
     let first = &schedules[0];
-    if schedules.iter().any(|other| (other.blocks, other.width) != (first.blocks, first.width)) {
-        return Err("ranks disagree on the number of blocks or the width".into());
+    let shape = |schedule: &Schedule| (schedule.blocks, schedule.width, schedule.lag);
+    if schedules.iter().any(|other| shape(other) != shape(first)) {
+        return Err("ranks disagree on the number of blocks, the width or the lag".into());
     }
     let mut run = Run::new(problem, schedules, tiles);
     let mut ready: Vec<Rank> = (0..schedules.len()).collect();
@@ -35,7 +36,7 @@ pub fn check(problem: Problem, schedules: &[Schedule], tiles: usize) -> Result<(
             let Cursor { step: index, tile } = run.cursors[rank];
             let context = |flaw| format!("rank {rank}, step {index}, tile {tile}: {flaw}");
             run.execute(rank, step, tile).map_err(context)?;
-            run.cursors[rank].advance(schedules[rank].steps.len(), tiles);
+            run.cursors[rank].advance(&schedules[rank], tiles);
             let touched = step.senders().chain(step.receivers());
             ready.extend(touched.filter(|&peer| !std::mem::replace(&mut queued[peer], true)));
         }
@@ -60,7 +61,7 @@ struct Run<'a> {
     cursors: Vec<Cursor>,
     /// By sender, then receiver.
     links: Vec<HashMap<Rank, VecDeque<Vec<Piece>>>>,
-    /// By rank, then `cell * DEPTH + tile % DEPTH`.
+    /// By rank, then [`Run::scratch_index`].
     scratch: Vec<Vec<Option<Piece>>>,
     /// By rank, then [`Run::output_index`].
     outputs: Vec<Vec<Option<Symbol>>>,
@@ -73,6 +74,7 @@ impl<'a> Run<'a> {
             Collective::Barrier => Collective::AllReduce,
             other => other.pattern(),
         };
+        let kept = if pattern == Collective::AllToAll { size } else { schedules[0].blocks };
         Self {
             problem: Problem { collective: pattern, ..problem },
             schedules,
@@ -80,8 +82,8 @@ impl<'a> Run<'a> {
             symbols: Symbols::new(size),
             cursors: vec![Cursor::default(); size],
             links: vec![HashMap::new(); size],
-            scratch: schedules.iter().map(|s| vec![None; s.cells * DEPTH]).collect(),
-            outputs: vec![vec![None; schedules[0].blocks.min(size) * tiles]; size],
+            scratch: schedules.iter().map(|s| vec![None; s.cells * s.depth]).collect(),
+            outputs: vec![vec![None; kept * tiles]; size],
         }
     }
 
@@ -112,6 +114,11 @@ impl<'a> Run<'a> {
             Collective::AllToAll => (rank, size, size),
             _ => (0, 1, self.schedules[0].blocks),
         }
+    }
+
+    fn scratch_index(&self, rank: Rank, cell: u32, tile: usize) -> usize {
+        let depth = self.schedules[rank].depth;
+        cell as usize * depth + (tile & (depth - 1))
     }
 
     fn output_index(&self, rank: Rank, block: u32, tile: usize) -> Option<usize> {
@@ -178,7 +185,7 @@ impl<'a> Run<'a> {
         let pieces: Option<Vec<_>> = match place {
             Place::Peer(peer) => self.links[*peer].get_mut(&rank).and_then(VecDeque::pop_front),
             Place::Scratch(cells) => {
-                let cell = |&cell| *self.scratch[rank].get(cell as usize * DEPTH + tile % DEPTH)?;
+                let cell = |&cell| *self.scratch[rank].get(self.scratch_index(rank, cell, tile))?;
                 cells.iter().map(cell).collect()
             }
             Place::Output => {
@@ -215,7 +222,8 @@ impl<'a> Run<'a> {
             }
             Place::Scratch(cells) => {
                 for (&cell, &piece) in cells.iter().zip(pieces) {
-                    let cell = self.scratch[rank].get_mut(cell as usize * DEPTH + tile % DEPTH);
+                    let index = self.scratch_index(rank, cell, tile);
+                    let cell = self.scratch[rank].get_mut(index);
                     *cell.ok_or("writes beyond its scratch")? = Some(piece);
                 }
             }
