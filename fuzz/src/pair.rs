@@ -37,7 +37,7 @@ impl Pair {
                 timeout: TIMEOUT,
                 cancelled: &|| false,
             };
-            Endpoint::start(application.meet().unwrap(), TIMEOUT).unwrap()
+            Endpoint::start(application.meet().unwrap(), TIMEOUT, None).unwrap()
         });
         let id = UniqueId::from_bytes(&ticket.to_bytes())?;
         let comm = Communicator::new_with(&id, 0, 2, &Options::new().timeout(TIMEOUT));

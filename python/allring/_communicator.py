@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -31,6 +32,7 @@ class Options(TypedDict, total=False):
     switch_key: str | None
     switch_mode: str | None
     host_id: str | None
+    trace: str | os.PathLike[str] | None
     cuda_device: int | None
 
 
@@ -183,6 +185,10 @@ class Communicator(Calls[int | None]):
     def finalize(self) -> None:
         """Checks with all ranks that they made the same collectives, and received every send."""
         self._native.finalize()
+
+    def set_name(self, name: str) -> None:
+        """Names the communicator in `allring status` and in traces."""
+        self._native.set_name(name)
 
     def check(self) -> None:
         """Raises the first cause if the communicator has been revoked. It never waits."""

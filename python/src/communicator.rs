@@ -43,6 +43,7 @@ fn options(keywords: &Keywords<'_>) -> PyResult<(Options, Option<usize>)> {
             "switch" => options.switch(value.extract::<String>()?),
             "switch_key" => options.switch_key(value.extract::<String>()?),
             "switch_mode" => options.switch_mode(value.extract::<String>()?),
+            "trace" => options.trace(value.extract::<std::path::PathBuf>()?),
             "host_id" => options.host_id(value.extract::<String>()?),
             "cuda_device" => options.cuda_device(*device.insert(natural(name, value.extract()?)?)),
             _ => return Err(invalid(format!("there is no option {name:?}"))),
@@ -206,6 +207,10 @@ impl Communicator {
             shrunk.completed,
             shrunk.completed_cuda,
         ))
+    }
+
+    fn set_name(&self, name: &str) -> PyResult<()> {
+        self.open()?.set_name(name).map_err(failed)
     }
 
     fn check(&self) -> PyResult<()> {

@@ -96,6 +96,14 @@ impl Communicator {
         self.check()
     }
 
+    /// Names the communicator in `allring status` and in traces. Only the first 100 characters are kept.
+    #[track_caller]
+    pub fn set_name(&self, name: &str) -> Result<()> {
+        let group = &self.core(None, Origin::caller("naming"))?.member.group;
+        group.describe(|description| description.name = Some(name.chars().take(100).collect()));
+        Ok(())
+    }
+
     /// Reports on the communicator. Any thread may ask, even while a call is stuck.
     #[track_caller]
     pub fn health(&self) -> Health {

@@ -1,8 +1,10 @@
 //! The ways to make a communicator.
 
 use std::net::Ipv4Addr;
+use std::path::Path;
 use std::sync::Arc;
 
+use allring_control::trace::TraceFile;
 use allring_control::{Application, Endpoint, Ticket, wire};
 use allring_launch::{Exchange, Job, Offer, Patience};
 use allring_plan::{ErrorKind, Fault, MAX_RANKS, Rank};
@@ -144,6 +146,9 @@ fn join(
     let cancelled = &|| settings.cancel.is_cancelled() || abandoned.is_cancelled();
     let patience = Patience::new(rank, settings.timeout, cancelled);
     let (ticket, offer) = invitation.accept(rank, &settings, &patience)?;
+    let trace = settings.trace.as_deref().map(open_trace).transpose();
+    // The other ranks learn why this one cannot join.
+    let profile = trace.as_ref().map_err(Fault::clone).and_then(|_| Profile::of(&settings));
     let meeting = Application {
         ticket,
         rank,
@@ -151,14 +156,19 @@ fn join(
         interfaces: settings.interfaces.as_ref().filter(|_| !settings.local),
         streams: settings.tcp_streams,
         host_id: settings.host_id.as_deref(),
-        profile: Profile::of(&settings).map(|profile| wire::encode(&profile)),
+        profile: profile.map(|profile| wire::encode(&profile)),
         timeout: patience.remaining(),
         cancelled,
     }
     .meet()?;
     drop(offer);
-    let endpoint = Arc::new(Endpoint::start(meeting, settings.peer_timeout)?);
+    let endpoint = Arc::new(Endpoint::start(meeting, settings.peer_timeout, trace?)?);
     Core::new(Member::new(endpoint.world(), endpoint, settings)?)
+}
+
+fn open_trace(path: &Path) -> Result<TraceFile, Fault> {
+    let bad = |error| format!("ALLRING_TRACE is {}: {error}", path.display());
+    TraceFile::open(path).map_err(|error| Fault::new(ErrorKind::Configuration, bad(error)))
 }
 
 /// The ranks meet as any others do, over loopback, each on a thread that lasts until they have met.

@@ -110,6 +110,13 @@ impl Member {
             "rank {rank} of {size} on {} host(s); this machine has {sharing_machine} rank(s) on {cores} core(s)",
             topology.hosts().len()
         );
+        let used = |&transport: &Transport| {
+            (0..size).any(|peer| peer != rank && topology.transport(rank, peer) == transport)
+        };
+        group.describe(|description| {
+            description.transports = Transport::ALL.iter().copied().filter(used).collect();
+            description.gpu = settings.cuda_device;
+        });
         let crowded = sharing_machine > cores;
         let release_streams = CancelToken::new();
         Ok(Self {

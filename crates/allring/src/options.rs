@@ -1,6 +1,7 @@
 //! How a communicator is set up, in code or through variables.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use allring_control::{InterfaceFilter, MOST_ADDRESSES, Reservation, Venue, resolve};
@@ -28,6 +29,7 @@ pub struct Options {
     switch_mode: Option<String>,
     net_plugin: Option<String>,
     host_id: Option<String>,
+    trace: Option<PathBuf>,
     cancel: Option<CancelToken>,
     cuda_device: Option<usize>,
     blocking: Option<bool>,
@@ -115,6 +117,11 @@ impl Options {
     /// This host's identity (`NCCL_HOSTID`). Ranks with different identities never share memory.
     pub fn host_id(self, id: impl Into<String>) -> Self {
         Self { host_id: Some(id.into()), ..self }
+    }
+
+    /// A file to which every rank adds its calls, as a timeline that Perfetto opens (`ALLRING_TRACE`).
+    pub fn trace(self, file: impl Into<PathBuf>) -> Self {
+        Self { trace: Some(file.into()), ..self }
     }
 
     /// A token that cancels init, and afterwards every call of the communicator.
@@ -208,6 +215,7 @@ impl Options {
             tcp_streams: parsed(&streams, &["ALLRING_TCP_STREAMS"], parse_streams)?,
             net_plugin: text(&self.net_plugin, &["ALLRING_NET_PLUGIN", "NCCL_NET_PLUGIN"])?,
             host_id: text(&self.host_id, &["ALLRING_HOSTID", "NCCL_HOSTID"])?,
+            trace: or_variable(&self.trace, &["ALLRING_TRACE"], str::parse)?,
             cancel: self.cancel.clone().unwrap_or_default(),
             cuda_device: self.cuda_device,
             blocking: or_variable(
@@ -237,6 +245,7 @@ impl fmt::Debug for Options {
             .field("switch", &self.switch)
             .field("switch_mode", &self.switch_mode)
             .field("host_id", &self.host_id)
+            .field("trace", &self.trace)
             .field("cuda_device", &self.cuda_device)
             .field("blocking", &self.blocking)
             .field("hold_failed_streams", &self.hold_failed_streams)
@@ -265,6 +274,7 @@ pub(crate) struct Settings {
     pub switch_mode: Mode,
     pub net_plugin: Option<String>,
     pub host_id: Option<String>,
+    pub trace: Option<PathBuf>,
     pub cancel: CancelToken,
     pub cuda_device: Option<usize>,
     pub blocking: bool,

@@ -3,6 +3,7 @@
 mod bench;
 mod preload;
 mod run;
+mod status;
 mod switch;
 
 use std::process::ExitCode;
@@ -24,6 +25,8 @@ enum Command {
     Run(run::Arguments),
     /// Time a collective, and check its results
     Bench(bench::Arguments),
+    /// Show your running jobs on this host, and who is waiting for whom
+    Status(status::Arguments),
     /// Sum other jobs' all-reduces on this host
     Switch(switch::Arguments),
     /// Print the variables that replace NCCL with allring, for `eval "$(allring env)"`
@@ -45,6 +48,7 @@ fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Run(arguments) => run::main(&arguments),
         Command::Bench(arguments) => bench::main(&arguments),
+        Command::Status(arguments) => status::main(&arguments),
         Command::Switch(arguments) => switch::main(&arguments),
         Command::Env => preload::main(),
     };

@@ -187,7 +187,7 @@ impl Connection {
     }
 
     /// Sleeps until there is something to read, or for `timeout`.
-    pub(crate) fn wait(&self, timeout: Duration) {
+    pub fn wait(&self, timeout: Duration) {
         use rustix::event::{PollFd, PollFlags, poll};
         let mut watched = [PollFd::new(&*self.socket, PollFlags::IN)];
         // Whatever ends the sleep, the caller reads again.

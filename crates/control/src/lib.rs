@@ -14,13 +14,16 @@ pub mod fork;
 pub mod fuzzing;
 pub mod handshake;
 pub mod lateness;
+mod mapping;
 pub mod membership;
 pub mod recorder;
 mod rendezvous;
 mod reservation;
 pub mod secret;
+pub mod status;
 pub mod switchboard;
 mod ticket;
+pub mod trace;
 pub mod wire;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -28,7 +31,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use address::{Candidates, InterfaceFilter, MOST_ADDRESSES, Venue, resolve};
 pub use bootstrap::{Application, Meeting};
 pub use card::Card;
-pub use endpoint::{Count, Endpoint, Group, Medium, Parcel, Wait, Waiting, Watcher, shared_memory};
+pub use endpoint::{
+    Count, Endpoint, Group, Medium, Parcel, Traced, Wait, Waiting, Watcher, shared_memory,
+};
+pub use mapping::Mapping;
 pub use rendezvous::Rendezvous;
 pub use reservation::Reservation;
 pub use ticket::Ticket;

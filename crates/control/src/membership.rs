@@ -81,6 +81,10 @@ impl Membership {
         self.gone[rank]
     }
 
+    pub fn neighbours(&self) -> impl Iterator<Item = Rank> {
+        self.neighbours.keys().copied()
+    }
+
     pub fn standing(&self, rank: Rank) -> Standing {
         match self.gone[rank] {
             None => Standing::Present,

@@ -34,13 +34,20 @@ impl fmt::Display for Entry {
 #[repr(align(128))]
 pub struct Recorder {
     begun: AtomicU64,
+    /// The value of `begun` when a call last ended, on a lane that runs one at a time.
+    ended: AtomicU64,
     hash: AtomicU64,
     slots: [[AtomicU64; 5]; SLOTS as usize],
 }
 
 impl Default for Recorder {
     fn default() -> Self {
-        Self { begun: 0.into(), hash: 0.into(), slots: std::array::from_fn(|_| Default::default()) }
+        Self {
+            begun: 0.into(),
+            ended: 0.into(),
+            hash: 0.into(),
+            slots: std::array::from_fn(|_| Default::default()),
+        }
     }
 }
 
@@ -60,6 +67,18 @@ impl Recorder {
         }
         self.hash.store(hash, Relaxed);
         self.begun.store(number + 1, Release);
+    }
+
+    /// Returns whether a call was running.
+    #[inline(always)]
+    pub fn end(&self) -> bool {
+        let (begun, ended) = (self.begun.load(Relaxed), self.ended.load(Relaxed));
+        self.ended.store(begun, Relaxed);
+        begun != ended
+    }
+
+    pub fn running(&self) -> Option<Entry> {
+        self.recent(1).pop().filter(|last| last.call.sequence > self.ended.load(Relaxed))
     }
 
     pub fn begun(&self) -> u64 {

@@ -85,6 +85,12 @@ impl Switchboard {
         ))
     }
 
+    /// Makes `wait` end whenever there is news on a socket that is not ours.
+    pub(crate) fn wake_for(&self, socket: &Socket) -> io::Result<()> {
+        let both = Interest::READABLE | Interest::WRITABLE;
+        self.poll.registry().register(&mut SourceFd(&socket.as_raw_fd()), LISTENERS, both)
+    }
+
     pub fn stop_listening(&mut self) {
         // A forked child may hold the socket too, and closing our copy would leave it listening.
         for listener in self.listeners.drain(..) {

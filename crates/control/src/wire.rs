@@ -13,6 +13,7 @@ use crate::agreement::Vote;
 use crate::diagnosis::Trail;
 use crate::lateness::Alibi;
 use crate::recorder::Entry;
+use crate::status::{Query, Report};
 
 pub const MAGIC: [u8; 8] = *b"allring\0";
 pub const VERSION: u16 = 2;
@@ -166,8 +167,6 @@ pub enum Topic {
     PointToPoint,
     /// The sender has given up on the aggregator, for a lane.
     Aggregator(Lane),
-    /// The sender's bulletin for a lane, which is the descriptor.
-    Bulletin(Lane),
 }
 
 /// What two ranks of a group tell each other about their calls.
@@ -202,5 +201,19 @@ pub enum Note {
         group: GroupId,
         topic: Topic,
         bytes: Vec<u8>,
+    },
+    /// Memory that comes with the frame, for the peer's communicator to read.
+    Memory {
+        group: GroupId,
+        lane: Lane,
+    },
+    /// On behalf of `allring status`.
+    Query {
+        id: u64,
+        query: Query,
+    },
+    Report {
+        id: u64,
+        report: Report,
     },
 }

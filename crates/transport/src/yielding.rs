@@ -5,7 +5,7 @@ use std::cell::Cell;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 
 /// A yield this long went to a thread that soon yielded back, as a waiting rank does.
 const TO_A_RANK: Range<Duration> = Duration::from_micros(10)..Duration::from_micros(200);
@@ -30,7 +30,14 @@ fn leave_core() {
     let Ok(allowed) = sched_getaffinity(None) else { return };
     let mut others = allowed;
     others.unset(sched_getcpu());
-    if sched_setaffinity(None, &others).is_ok() {
+    // Somebody else may pin the thread meanwhile.
+    if sched_setaffinity(None, &others).is_err() || sched_getaffinity(None) != Ok(others) {
+        return;
+    }
+    // A thread that was bound only by its container must go on following that.
+    let mut any = CpuSet::new();
+    (0..CpuSet::MAX_CPU).for_each(|core| any.set(core));
+    if sched_setaffinity(None, &any).and_then(|()| sched_getaffinity(None)) != Ok(allowed) {
         let _ = sched_setaffinity(None, &allowed);
     }
 }

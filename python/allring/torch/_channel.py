@@ -27,6 +27,7 @@ class Channel:
     def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
         self._seconds = timeout.total_seconds() or None
         self._store, self._rank, self._size = store, rank, size
+        self._name = ""
         self._host = self._join("host", None)
         self._cuda: tuple[_native.Communicator, torch.cuda.Stream] | None = None
         self._courier = Courier()
@@ -39,10 +40,17 @@ class Channel:
         options = {"timeout": self._seconds, "cuda_device": device}
         return _native.Communicator(id, self._rank, self._size, options)
 
+    def set_name(self, name: str) -> None:
+        self._name = name
+        self._host.set_name(name)
+        if self._cuda is not None:
+            self._cuda[0].set_name(f"{name} on CUDA")
+
     def _for_device(self, device: torch.device) -> tuple[_native.Communicator, torch.cuda.Stream]:
         if self._cuda is None:
             stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
             self._cuda = self._join("cuda", device.index), stream
+            self.set_name(self._name)
         if self._cuda[1].device != device:
             raise InvalidArgumentError(f"this group uses {self._cuda[1].device}, not {device}")
         return self._cuda

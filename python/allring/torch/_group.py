@@ -77,6 +77,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def setGroupDesc(self, description: str) -> None:
         self._group_desc = description
+        self._channel.set_name(f"{self._group_name} ({description})")
 
     def getGroupDesc(self) -> str:
         return self._group_desc

@@ -163,7 +163,7 @@ impl<'a> Enqueuing<'a> {
             batches[index].wants_fork |= shared;
         }
         for (core, job, _) in &jobs {
-            core.member.group.recorder(Lane::Cuda).record(&job.signature, job.peer());
+            core.member.group.enqueue_on_stream(&job.signature, job.peer());
         }
         Ok(Self { batches, backoff: Backoff::new(jobs.iter().any(|entry| entry.0.member.crowded)) })
     }

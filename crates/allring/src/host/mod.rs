@@ -111,7 +111,8 @@ impl Engine {
     }
 
     #[inline]
-    fn succeed(&mut self, job: &Job, algorithm: Algorithm) -> Outcome {
+    fn succeed(&mut self, member: &Member, job: &Job, algorithm: Algorithm) -> Outcome {
+        member.group.end_collective(self.machinery.links.lane, Some(algorithm));
         self.completed += u64::from(!job.collective.is_internal());
         Outcome { source: None, algorithm: Some(algorithm) }
     }
@@ -130,7 +131,7 @@ impl Engine {
         self.calls += 1;
         job.signature.sequence = self.calls;
         let Machinery { planner, links, .. } = &mut self.machinery;
-        member.group.recorder(links.lane).record(&job.signature, None);
+        member.group.begin_collective(links.lane, &job.signature);
         let plan = planner.choose(member, job).map_err(|fault| member.group.revoke(fault))?;
         let algorithm = planner.plan(plan).algorithm;
         let aggregated = self
@@ -196,7 +197,7 @@ impl Engine {
     /// Makes a blocking call. The engine must be idle.
     #[inline(always)]
     pub(crate) fn run(&mut self, member: &Member, job: &mut Job) -> Verdict {
-        let mut route = self.admit(member, job).inspect_err(|_| self.close_aggregation())?;
+        let mut route = self.admit(member, job).inspect_err(|_| self.fail(member))?;
         if let Route::Planned(plan, from) = &mut route {
             let Machinery { planner, links, workspace } = &mut self.machinery;
             let plan = planner.plan(*plan);
@@ -204,16 +205,17 @@ impl Engine {
                 Some(cursor) => *from = cursor,
                 None => {
                     let algorithm = plan.algorithm;
-                    return Ok(self.succeed(job, algorithm));
+                    return Ok(self.succeed(member, job, algorithm));
                 }
             }
         }
-        self.drive(member, job, route).inspect_err(|_| self.close_aggregation())
+        self.drive(member, job, route).inspect_err(|_| self.fail(member))
     }
 
     /// A failed call has revoked the communicator, which may be kept for long after.
     #[cold]
-    fn close_aggregation(&mut self) {
+    fn fail(&mut self, member: &Member) {
+        member.group.end_collective(self.machinery.links.lane, None);
         self.aggregation.iter_mut().for_each(|aggregation| aggregation.close());
     }
 
@@ -225,7 +227,7 @@ impl Engine {
         loop {
             let progress = self.poll(member, &mut active)?;
             if progress == Progress::Done {
-                return Ok(self.succeed(job, self.algorithm(&active)));
+                return Ok(self.succeed(member, job, self.algorithm(&active)));
             }
             member.check_for(job)?;
             waiter.after_poll(progress == Progress::Moved, |interest| {
@@ -242,11 +244,10 @@ impl Engine {
     pub(crate) fn progress(&mut self, member: &Member, finished: &mut Finished) -> bool {
         while let Some((mut job, completion)) = self.queue.pop_front() {
             match self.resume(member, &mut job) {
-                Ok((Progress::Done, active)) => {
-                    finished.add(completion, Ok(self.succeed(&job, self.algorithm(&active))))
-                }
+                Ok((Progress::Done, active)) => finished
+                    .add(completion, Ok(self.succeed(member, &job, self.algorithm(&active)))),
                 Err(cause) => {
-                    self.close_aggregation();
+                    self.fail(member);
                     finished.add(completion, Err(cause))
                 }
                 Ok((progress, active)) => {

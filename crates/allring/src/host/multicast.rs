@@ -3,7 +3,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 
-use allring_control::{Parcel, Topic, shared_memory};
+use allring_control::shared_memory;
 use allring_plan::{Fault, Rank, Signature, Step, message_limit};
 use allring_reduce::copy_reclaiming;
 use allring_transport::shm::Bulletin;
@@ -67,15 +67,15 @@ impl Multicast {
         if step.receivers().any(|peer| links.shared_memory(peer).is_none()) {
             return false;
         }
-        let (topic, mut all) = (Topic::Bulletin(links.lane), true);
+        let (lane, mut all) = (links.lane, true);
         for peer in step.receivers() {
             if let Some(link) = links.shared_memory(peer).filter(|link| !link.peer_reads_bulletin())
             {
                 all = false;
-                if let descriptor @ Some(_) = self.descriptor(member)
-                    && link.offer_bulletin()
+                if link.offer_bulletin()
+                    && let Some(memory) = self.descriptor(member)
                 {
-                    member.group.send_parcel(peer, topic, Parcel { bytes: Vec::new(), descriptor });
+                    member.group.share_memory(peer, lane, memory);
                 }
             }
         }
@@ -85,7 +85,7 @@ impl Multicast {
     fn descriptor(&mut self, member: &Member) -> Option<OwnedFd> {
         if self.bulletin.is_none() {
             let memory = shared_memory().ok()?;
-            let bulletin = Bulletin::open(memory.as_fd(), message_limit(&member.topology)).ok()?;
+            let bulletin = Bulletin::new(memory.as_fd(), message_limit(&member.topology)).ok()?;
             self.bulletin = Some((bulletin, memory));
         }
         self.bulletin.as_ref()?.1.try_clone().ok()
@@ -114,14 +114,13 @@ impl Multicast {
     }
 }
 
-/// Maps the bulletin of `peer`, if it has come. If that fails the peer goes on sending copies.
+/// Takes the bulletin of `peer`, if it has come.
 #[inline]
 pub(super) fn accept_offer(links: &mut Links, member: &Member, peer: Rank) {
-    let topic = Topic::Bulletin(links.lane);
+    let lane = links.lane;
     if let Some(link) = links.shared_memory(peer).filter(|link| link.expects_bulletin())
-        && let Ok(Some(Parcel { descriptor: Some(memory), .. })) =
-            member.group.take_parcel(peer, topic)
+        && let Some(memory) = member.group.take_memory(peer, lane)
     {
-        let _ = link.read_bulletin(memory.as_fd());
+        link.read_bulletin(memory);
     }
 }

@@ -223,11 +223,8 @@ impl Workspace {
         if self.operands.len() > 1 || self.operands[0].encoding == Encoding::Unscaled {
             // One pass writes a sink, the output if that is one, and a message, which stays in the cache.
             let first = step.sinks.iter().position(|sink| *sink == Place::Output).unwrap_or(0);
-            let second = step
-                .sinks
-                .iter()
-                .zip(0..)
-                .position(|(sink, at)| at != first && sink.peer().is_some());
+            let second = step.sinks.iter().position(|sink| sink.peer().is_some());
+            let second = second.filter(|_| step.sinks[first].peer().is_none());
             let mut place =
                 |sink: usize| self.locate(run, &step.sinks[sink], self.rooms[sink], size, piece);
             let (data, copy) = (place(first), second.map_or(ptr::null_mut(), place));

@@ -4,12 +4,15 @@ mod output;
 mod rank;
 
 use std::ffi::OsString;
+use std::fs::File;
 use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use allring_control::Reservation;
+use allring_control::trace::TraceFile;
 use allring_trial::Failure;
 use rank::{Exit, RankProcess};
 use rustix::process::Signal;
@@ -35,6 +38,9 @@ pub(crate) struct Arguments {
     /// Replace NCCL with allring in the program
     #[arg(long)]
     nccl: bool,
+    /// Write a timeline of all ranks' calls, which Perfetto opens
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     program: Vec<OsString>,
@@ -46,8 +52,23 @@ enum Event {
 }
 
 pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode, Failure> {
-    let variables = if arguments.nccl { crate::preload::variables()? } else { Vec::new() };
+    let mut variables = if arguments.nccl { crate::preload::variables()? } else { Vec::new() };
+    if let Some(path) = &arguments.trace {
+        let path =
+            start_trace(path).map_err(|error| format!("--trace {}: {error}", path.display()))?;
+        variables.push(("ALLRING_TRACE", path.into()));
+    }
     launch(arguments.ranks, &arguments.program, &variables, true)
+}
+
+/// Replaces an earlier trace, but no other file. Returns a path that holds in any folder.
+fn start_trace(path: &Path) -> Result<PathBuf, Failure> {
+    let path = std::path::absolute(path)?;
+    path.to_str().ok_or("the path is not valid UTF-8")?;
+    TraceFile::open(&path)?;
+    File::create(&path)?;
+    TraceFile::open(&path)?;
+    Ok(path)
 }
 
 /// Runs `size` ranks of `program`, and returns the status of the first that fails.

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Instant;
 
@@ -13,8 +14,9 @@ use super::{Command, Count, LinkKey, LinkState, Medium, Parcel, Shared, Watcher}
 use crate::lateness::Straggler;
 use crate::recorder::Recorder;
 use crate::secret::fingerprint;
+use crate::status::Description;
 use crate::wire::{Cause, Departure, Fact, GroupId, Lane, Note, Topic, encode};
-use crate::{Card, MOST_ADDRESSES, lock};
+use crate::{Card, MOST_ADDRESSES, Mapping, lock};
 
 /// The part of a group that the service thread updates.
 pub(super) struct Health {
@@ -24,6 +26,9 @@ pub(super) struct Health {
     label: u32,
     cause: OnceLock<Cause>,
     recorders: [Recorder; Lane::COUNT],
+    /// Which of `Lane::RECORDED` had the latest call.
+    pub latest_lane: AtomicUsize,
+    pub description: Mutex<Description>,
     pub dossier: Mutex<Dossier>,
     pub count: Mutex<Option<Count>>,
     /// How many groups have been derived from this one with each set of arguments, by their hash.
@@ -76,10 +81,21 @@ pub struct Group {
 impl Group {
     pub(super) fn new(shared: &Arc<Shared>, id: GroupId, members: Vec<Rank>) -> Self {
         let rank = members.iter().take_while(|&&member| member != shared.rank).count();
-        let label = fingerprint(&[&encode(&(&shared.cards[0], id))]) as u32;
-        let (cause, recorders, dossier, count, derived) = Default::default();
-        let health =
-            Arc::new(Health { members, rank, label, cause, recorders, dossier, count, derived });
+        let label = shared.label(id);
+        let (cause, recorders, latest_lane, description, dossier, count, derived) =
+            Default::default();
+        let health = Arc::new(Health {
+            members,
+            rank,
+            label,
+            cause,
+            recorders,
+            latest_lane,
+            description,
+            dossier,
+            count,
+            derived,
+        });
         let mut desk = lock(&shared.desk);
         if let Some(cause) = desk.early_causes.remove(&id) {
             health.fail(&cause);
@@ -105,7 +121,12 @@ impl Group {
         self.health.label
     }
 
-    /// Only the holder of the lane's lock may record.
+    /// Changes what `allring status` and traces say about this rank's communicator.
+    pub fn describe(&self, change: impl FnOnce(&mut Description)) {
+        change(&mut lock(&self.health.description));
+        self.trace_name();
+    }
+
     #[inline(always)]
     pub fn recorder(&self, lane: Lane) -> &Recorder {
         &self.health.recorders[lane as usize]
@@ -265,6 +286,15 @@ impl Group {
         }
     }
 
+    /// Lets a peer on this host map `memory`, which this rank has mapped. There is one for each lane.
+    pub fn share_memory(&self, peer: Rank, lane: Lane, memory: OwnedFd) {
+        self.send(peer, Note::Memory { group: self.id, lane }, Some(memory));
+    }
+
+    pub fn take_memory(&self, peer: Rank, lane: Lane) -> Option<Mapping> {
+        lock(&self.shared.desk).memories.remove(&(self.id, self.health.members[peer], lane))
+    }
+
     pub fn watch(&self, watcher: Weak<dyn Watcher>) {
         self.shared.command(Command::Watch(watcher));
     }
@@ -278,6 +308,7 @@ impl Group {
         desk.groups.remove(&self.id);
         desk.closed.insert(self.id);
         desk.parcels.retain(|key, _| key.0 != self.id);
+        desk.memories.retain(|key, _| key.0 != self.id);
         let ours = desk.links.extract_if(|key, _| key.group == self.id);
         let untaken = ours.filter_map(|(key, mut state)| {
             let peer = self.health.rank_of(key.peer)?;

@@ -163,7 +163,7 @@ impl Group {
         }
     }
 
-    fn own_stalls(&self) -> impl Iterator<Item = Arc<Stall>> {
+    pub(super) fn own_stalls(&self) -> impl Iterator<Item = Arc<Stall>> {
         stalls().into_iter().filter(|stall| Arc::ptr_eq(&stall.group.health, &self.health))
     }
 

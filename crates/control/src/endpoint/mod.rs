@@ -8,7 +8,9 @@ mod fuzzing;
 mod group;
 mod inquest;
 mod paths;
+mod reception;
 mod service;
+mod tracing;
 mod wait;
 
 use std::collections::{HashMap, HashSet, VecDeque};
@@ -26,13 +28,16 @@ use group::Health;
 use mio::Waker;
 use rustix::fs::{MemfdFlags, memfd_create};
 use service::Service;
+pub use tracing::Traced;
 pub use wait::{Wait, Waiting};
 
 use crate::agreement::Candidacy;
 use crate::fork::Private;
+use crate::secret::fingerprint;
 use crate::switchboard::Switchboard;
-use crate::wire::{Cause, Departure, Fact, GroupId, Lane, Note, Topic};
-use crate::{Card, Meeting, lock};
+use crate::trace::{TraceFile, Tracer};
+use crate::wire::{Cause, Departure, Fact, GroupId, Lane, Note, Topic, encode};
+use crate::{Card, Mapping, Meeting, lock};
 
 /// What a link is made of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,6 +105,8 @@ struct Desk {
     gone: HashMap<Rank, Departure>,
     links: HashMap<LinkKey, LinkState>,
     parcels: HashMap<(GroupId, Rank, Topic), VecDeque<Parcel>>,
+    /// Mapped as they come, since a communicator that never takes them must not cost descriptors.
+    memories: HashMap<(GroupId, Rank, Lane), Mapping>,
 }
 
 struct Shared {
@@ -110,9 +117,15 @@ struct Shared {
     waker: Waker,
     /// The service thread has said goodbye.
     left: AtomicBool,
+    tracer: Option<Tracer>,
 }
 
 impl Shared {
+    /// Names a group to a person, alike on all its ranks.
+    fn label(&self, group: GroupId) -> u32 {
+        fingerprint(&[&encode(&(&self.cards[0], group))]) as u32
+    }
+
     fn command(&self, command: Command) {
         lock(&self.desk).commands.push(command);
         // Writing to an eventfd fails only if it overflows.
@@ -127,10 +140,15 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    pub fn start(meeting: Meeting, peer_timeout: Duration) -> Result<Self, Fault> {
+    pub fn start(
+        meeting: Meeting,
+        peer_timeout: Duration,
+        trace: Option<TraceFile>,
+    ) -> Result<Self, Fault> {
         let Meeting { rank, cards, secret, listeners } = meeting;
         let attempt = || {
             let (board, waker) = Switchboard::new(secret, listeners)?;
+            let tracer = trace.map(|file| Tracer::start(file, &cards, rank)).transpose()?;
             let shared = Arc::new(Shared {
                 rank,
                 cards,
@@ -138,6 +156,7 @@ impl Endpoint {
                 desk: Mutex::default(),
                 waker,
                 left: false.into(),
+                tracer,
             });
             exit::remember(&shared);
             let service = Service::new(Arc::clone(&shared), board);

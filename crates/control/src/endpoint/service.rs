@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::Release;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -13,13 +13,14 @@ use allring_plan::{Fault, Rank};
 use super::elections::Elections;
 use super::inquest::{self, REVIEW_EVERY};
 use super::paths::Paths;
+use super::reception::Reception;
 use super::{Command, LinkKey, LinkState, Medium, Parcel, Shared, Watcher, shared_memory};
 use crate::connection::{Frame, unix_address};
 use crate::fork::Private;
-use crate::lock;
 use crate::membership::{Effect, Membership};
 use crate::switchboard::{Event, Line, Switchboard, is_exhaustion};
 use crate::wire::{Cause, Departure, Fact, Note, Purpose, Verdict, decode, encode};
+use crate::{Mapping, lock};
 
 const WATCH_EVERY: Duration = Duration::from_millis(10);
 const REDIAL_AFTER: Duration = Duration::from_millis(20);
@@ -64,6 +65,7 @@ pub(super) struct Service {
     board: Switchboard,
     membership: Membership,
     elections: Elections,
+    reception: Reception,
     /// How many there have been, and when the next is due.
     reviews: (u64, Instant),
     start: Instant,
@@ -84,6 +86,7 @@ impl Service {
         let (start, next_redial) = (Instant::now(), Instant::now());
         Self {
             elections: Elections::new(&shared),
+            reception: Reception::open(&shared, &board),
             paths: Paths::new(),
             reviews: (0, start + REVIEW_EVERY),
             shared,
@@ -119,6 +122,7 @@ impl Service {
             self.turn(Duration::from_millis(1));
         }
         self.board.stop_listening();
+        self.reception.close();
         let goodbye =
             encode(&Note::Fact(Fact::Gone { rank: self.shared.rank, how: Departure::Left }));
         for (&line, _) in self.roles.iter().filter(|(_, role)| matches!(role, Role::Control { .. }))
@@ -132,6 +136,7 @@ impl Service {
         while self.board.has_network_lines() && Instant::now() < deadline + RETRANSMISSION {
             self.board.wait(Duration::from_millis(1));
         }
+        self.shared.tracer.iter().for_each(|tracer| tracer.finish());
         self.shared.left.store(true, Release);
     }
 
@@ -161,6 +166,11 @@ impl Service {
             inquest::review(&self.shared, self.reviews.0);
         }
         self.elections.publish();
+        self.reception.attend(&self.board, &self.membership);
+        self.reception
+            .take_notes()
+            .into_iter()
+            .for_each(|(peer, note)| self.send(peer, note, None));
         self.obey_all();
         for (waiting, error) in self.paths.advance(&mut self.board, self.shared.peer_timeout) {
             waiting.into_iter().for_each(|(want, since)| self.dial_failed(want, since, &error));
@@ -395,6 +405,14 @@ impl Service {
                     desk.parcels.entry((group, peer, topic)).or_default().push_back(parcel);
                 }
             }
+            Ok(Note::Memory { group, lane }) => {
+                let memory =
+                    frame.descriptor.and_then(|memory| Mapping::of_peer(memory.as_fd()).ok());
+                let mut desk = lock(&self.shared.desk);
+                if !desk.closed.contains(&group) {
+                    desk.memories.extend(memory.map(|memory| ((group, peer, lane), memory)));
+                }
+            }
             Ok(Note::Remark { group, remark }) => {
                 let answer = inquest::hear(&self.shared, peer, group, remark);
                 answer.into_iter().for_each(|answer| self.send(peer, answer, None));
@@ -404,6 +422,10 @@ impl Service {
                 self.apply_effects();
                 self.elections.receive(peer, group, vote);
             }
+            Ok(Note::Query { id, query }) => {
+                self.reception.ask(id, query, Some(peer), &self.membership)
+            }
+            Ok(Note::Report { id, report }) => self.reception.pass_back(id, report),
             Ok(note) => self.membership.receive(peer, &note),
             Err(error) => {
                 log!(Warn, Net, self.shared.rank, "rank {peer} sent {error}");

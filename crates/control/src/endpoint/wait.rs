@@ -12,6 +12,7 @@ use allring_plan::{ErrorKind, Fault, Rank};
 use super::Group;
 use crate::diagnosis::{Diagnosis, Hop, Trail};
 use crate::lock;
+use crate::status::StallReport;
 use crate::wire::Lane;
 
 /// A wait becomes a *stall*, which the service thread asks about, when nothing has moved for this long.
@@ -83,6 +84,20 @@ impl Stall {
         !self.lane.is_mail() && self.trails().iter().flat_map(|trail| &trail.hops).all(is_ours)
     }
 
+    pub(super) fn report(&self) -> StallReport {
+        let Obstacle { awaited, blocking } = lock(&self.now).clone();
+        let Diagnosis { culprits, deadlocked, text } = self.diagnose();
+        StallReport {
+            call: self.call.clone(),
+            waited: self.since.elapsed(),
+            awaited,
+            blocking,
+            culprits,
+            deadlocked: deadlocked && blocking && !self.is_within_one_collective(),
+            explanation: format!("waiting {text}"),
+        }
+    }
+
     pub(super) fn describe(&self) -> String {
         let text = self.diagnose().text;
         format!("{} has been waiting for {:.1?}, {text}", self.call, self.since.elapsed())
@@ -112,8 +127,8 @@ pub struct Wait {
 struct Lull {
     group: Group,
     since: Instant,
-    /// The peer to put it down to.
-    late: Option<Rank>,
+    /// The lane, and the peer to put it down to.
+    late: Option<(Lane, Rank)>,
     stall: Option<Arc<Stall>>,
     next_diagnosis: Duration,
     warned: bool,
@@ -123,9 +138,10 @@ struct Lull {
 
 impl Drop for Lull {
     fn drop(&mut self) {
-        if let Some(peer) = self.late {
+        if let Some((lane, peer)) = self.late {
             let now = Instant::now();
             lock(&self.group.health.dossier).lateness.note_wait(now, peer, now - self.since);
+            self.group.trace_wait(lane, peer, now - self.since);
         }
     }
 }
@@ -143,7 +159,8 @@ impl Wait {
             return Err(self.timed_out(group, waiting));
         }
         let lull = self.lull(group, now);
-        lull.late = waiting.awaited.first().copied().filter(|_| waiting.lane.can_be_late());
+        let late = waiting.awaited.first().filter(|_| waiting.lane.can_be_late());
+        lull.late = late.map(|&peer| (waiting.lane, peer));
         let quiet = now - lull.since;
         if quiet < STALL_AFTER {
             return Ok(());

@@ -4,9 +4,9 @@
 use std::io;
 use std::os::fd::BorrowedFd;
 
+use allring_control::Mapping;
 use allring_reduce::AHEAD;
 
-use super::mapping::Mapping;
 use super::ring::{ALIGNMENT, PAGES};
 
 pub struct Bulletin {
@@ -14,11 +14,21 @@ pub struct Bulletin {
     page_bytes: usize,
 }
 
+fn page_bytes(limit: usize) -> usize {
+    limit.next_multiple_of(ALIGNMENT) + AHEAD
+}
+
 impl Bulletin {
-    /// Maps `memory`, which its writer made empty. `limit` is that of the links.
-    pub fn open(memory: BorrowedFd<'_>, limit: usize) -> io::Result<Self> {
-        let page_bytes = limit.next_multiple_of(ALIGNMENT) + AHEAD;
+    /// Maps `memory`, an empty memfd, for writing. `limit` is that of the links.
+    pub fn new(memory: BorrowedFd<'_>, limit: usize) -> io::Result<Self> {
+        let page_bytes = page_bytes(limit);
         Ok(Self { mapping: Mapping::new(memory, PAGES * page_bytes)?, page_bytes })
+    }
+
+    /// Returns `None` unless the size is right.
+    pub(super) fn of_peer(mapping: Mapping, limit: usize) -> Option<Self> {
+        let page_bytes = page_bytes(limit);
+        (mapping.bytes() == PAGES * page_bytes).then_some(Self { mapping, page_bytes })
     }
 
     #[inline]

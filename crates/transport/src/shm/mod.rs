@@ -2,7 +2,6 @@
 
 mod bulletin;
 mod copier;
-mod mapping;
 pub mod ring;
 mod segment;
 
@@ -11,6 +10,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use allring_control::Mapping;
 use allring_plan::{Signature, WINDOW};
 use allring_reduce::AHEAD;
 pub use bulletin::Bulletin;
@@ -90,11 +90,10 @@ impl ShmLink {
         self.bulletin.is_none() && self.incoming.flags().offers_bulletin.load(Relaxed) != 0
     }
 
-    /// Maps the peer's bulletin, which it may cite from then on.
-    pub fn read_bulletin(&mut self, memory: BorrowedFd<'_>) -> io::Result<()> {
-        self.bulletin = Some(Bulletin::open(memory, self.limit)?);
-        self.outgoing.flags().reads_bulletin.store(1, Relaxed);
-        Ok(())
+    /// Takes the peer's bulletin, which it may cite from then on.
+    pub fn read_bulletin(&mut self, memory: Mapping) {
+        self.bulletin = Bulletin::of_peer(memory, self.limit);
+        self.outgoing.flags().reads_bulletin.store(self.bulletin.is_some().into(), Relaxed);
     }
 
     pub fn peer_reads_bulletin(&self) -> bool {

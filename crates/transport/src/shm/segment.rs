@@ -6,9 +6,9 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use allring_control::Mapping;
 use allring_plan::Signature;
 
-use super::mapping::Mapping;
 use super::ring::{INLINE, Memory, Spot, TRAYS};
 
 pub(super) const CELLS: usize = 64;

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use allring_control::{Cause, Lane, Wait};
+use allring_control::{Cause, Lane, Traced, Wait};
 use allring_plan::{Collective, ErrorKind, Fault, Rank};
 use allring_transport::Interest;
 use correspondent::{Correspondent, Office};
@@ -33,6 +33,7 @@ struct Letter {
     /// Whether a later receive has matched a later message that this one could have taken.
     overtaken: bool,
     cancelled_at: Option<Instant>,
+    _traced: Option<Traced>,
 }
 
 impl Letter {
@@ -70,7 +71,7 @@ impl Mailroom {
     }
 
     pub(crate) fn post(&mut self, member: &Member, job: Job, completion: Arc<Completion>) {
-        member.group.recorder(Lane::Mail).record(&job.signature, job.peer());
+        let _traced = member.group.post_message(&job.signature, job.peer());
         self.posted += 1;
         self.cancellable |= job.cancel.is_some();
         self.fresh.push(Letter {
@@ -82,6 +83,7 @@ impl Mailroom {
             wait: Wait::default(),
             overtaken: false,
             cancelled_at: None,
+            _traced,
         });
     }
 

@@ -3,10 +3,10 @@
 use std::io;
 use std::os::fd::BorrowedFd;
 
-use rustix::fs::{SealFlags, fcntl_add_seals, ftruncate};
+use rustix::fs::{SealFlags, fcntl_add_seals, fstat, ftruncate};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
-pub(super) struct Mapping {
+pub struct Mapping {
     base: *mut u8,
     bytes: usize,
 }
@@ -18,7 +18,7 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     /// Every rank gives the same size. The memory starts as zeros.
-    pub(super) fn new(memory: BorrowedFd<'_>, bytes: usize) -> io::Result<Self> {
+    pub fn new(memory: BorrowedFd<'_>, bytes: usize) -> io::Result<Self> {
         // Sealed first, so that a peer can never cut the file short under our mapping.
         fcntl_add_seals(memory, SealFlags::SHRINK)?;
         ftruncate(memory, bytes as u64)?;
@@ -29,8 +29,17 @@ impl Mapping {
         Ok(Self { base: base.cast(), bytes })
     }
 
+    /// Maps all of a memfd that a peer has mapped.
+    pub(crate) fn of_peer(memory: BorrowedFd<'_>) -> io::Result<Self> {
+        Self::new(memory, usize::try_from(fstat(memory)?.st_size).unwrap_or(0))
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     #[inline]
-    pub(super) fn at(&self, offset: usize) -> *mut u8 {
+    pub fn at(&self, offset: usize) -> *mut u8 {
         self.base.wrapping_add(offset)
     }
 }

@@ -1,0 +1,52 @@
+//! `allring status`: asks the user's running jobs what they are doing.
+
+mod picture;
+mod survey;
+mod text;
+
+use std::io::{self, IsTerminal, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use allring_control::status::Query;
+use allring_trial::Failure;
+use picture::Picture;
+
+const WATCH_EVERY: Duration = Duration::from_secs(1);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// Show only the jobs of this process
+    #[arg(long)]
+    pid: Option<u32>,
+    /// Also list each rank's latest calls, from its flight recorder
+    #[arg(long)]
+    calls: bool,
+    /// Show it again every second
+    #[arg(long)]
+    watch: bool,
+    /// Print JSON, one document a line
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode, Failure> {
+    loop {
+        let jobs = survey::all(Query { calls: arguments.calls }, arguments.pid)
+            .map_err(|error| format!("cannot look for jobs: {error}"))?;
+        let picture = Picture::of(&jobs, arguments.calls);
+        let shown = match arguments.json {
+            true => serde_json::to_string(&picture)? + "\n",
+            false if arguments.watch && io::stdout().is_terminal() => {
+                format!("{CLEAR_SCREEN}{picture}")
+            }
+            false => picture.to_string(),
+        };
+        match io::stdout().write_all(shown.as_bytes()) {
+            Ok(()) if arguments.watch => std::thread::sleep(WATCH_EVERY),
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => return Err(error.into()),
+            _ => return Ok(ExitCode::SUCCESS),
+        }
+    }
+}

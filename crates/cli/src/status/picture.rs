@@ -1,0 +1,185 @@
+//! What the reports add up to. These types are the JSON.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use allring_control::status::{StallReport, Standing};
+use allring_control::wire::Departure;
+use allring_plan::{Keyword, Rank};
+use serde::Serialize;
+
+use super::survey::Job;
+
+/// Raised only by a change that an existing reader could misread. New fields may appear without it.
+const FORMAT_VERSION: u32 = 1;
+
+#[derive(Serialize)]
+pub(super) struct Picture {
+    version: u32,
+    pub communicators: Vec<Communicator>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Communicator {
+    pub id: String,
+    /// The id of the communicator that it descends from.
+    pub job: String,
+    pub name: Option<String>,
+    pub failure: Option<String>,
+    /// The ranks at which all waiting ends, or those in a deadlock.
+    pub culprits: BTreeSet<Rank>,
+    pub deadlock: bool,
+    pub straggler: Option<Straggler>,
+    pub ranks: Vec<Member>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Straggler {
+    pub rank: Rank,
+    pub delay_ms: f64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum State {
+    /// In no call that we know of.
+    Idle,
+    Calling,
+    Waiting,
+    /// It runs, but has not made this communicator or has dropped it.
+    Absent,
+    Silent,
+    Ended,
+    Died,
+}
+
+#[derive(Serialize)]
+pub(super) struct Member {
+    pub rank: Rank,
+    pub host: Option<String>,
+    pub pid: Option<u32>,
+    pub state: State,
+    pub transports: Vec<&'static str>,
+    pub gpu: Option<usize>,
+    pub current_call: Option<String>,
+    pub last_call: Option<String>,
+    pub waits: Vec<Wait>,
+    pub recent_calls: Option<Vec<String>>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Wait {
+    pub call: String,
+    pub seconds: f64,
+    pub ranks: Vec<Rank>,
+    pub explanation: String,
+}
+
+impl Picture {
+    pub(super) fn of(jobs: &[Job], with_calls: bool) -> Self {
+        let communicators = jobs.iter().flat_map(|job| communicators(job, with_calls)).collect();
+        Self { version: FORMAT_VERSION, communicators }
+    }
+}
+
+/// Each rank's view of one communicator, by its rank in the job.
+type Views<'a> = BTreeMap<Rank, &'a Standing>;
+
+fn communicators(job: &Job, with_calls: bool) -> Vec<Communicator> {
+    let mut groups: BTreeMap<_, Views<'_>> = BTreeMap::new();
+    for (&rank, report) in &job.reports {
+        for view in &report.groups {
+            groups.entry(view.id).or_default().insert(rank, view);
+        }
+    }
+    if job.reports.is_empty() {
+        groups.insert(0, Views::new());
+    }
+    groups.values().map(|views| communicator(job, views, with_calls)).collect()
+}
+
+fn communicator(job: &Job, views: &Views<'_>, with_calls: bool) -> Communicator {
+    let any = views.values().next();
+    let members =
+        any.and_then(|view| view.members.clone()).unwrap_or_else(|| (0..job.size).collect());
+    let member = |(rank, in_job): (Rank, Rank)| {
+        member(job, rank, in_job, views.get(&in_job).copied(), with_calls)
+    };
+    let ranks: Vec<_> = members.into_iter().enumerate().map(member).collect();
+
+    // A receive that nobody waits for holds up nothing.
+    let stalls = || views.values().flat_map(|view| &view.stalls).filter(|stall| stall.blocking);
+    let deadlock = stalls().any(|stall| stall.deadlocked);
+    // Until its questions have gone all the way, a rank blames one that only waits in turn.
+    let is_held_up =
+        |rank: &Rank| ranks.get(*rank).is_some_and(|rank| rank.state == State::Waiting);
+    let blamed = stalls()
+        .filter(|stall| stall.deadlocked == deadlock)
+        .flat_map(|stall| stall.culprits.clone());
+    Communicator {
+        id: format!("{:08x}", any.map_or(job.label, |view| view.label)),
+        job: format!("{:08x}", job.label),
+        name: views.values().find_map(|view| view.description.name.clone()),
+        failure: views.values().find_map(|view| view.failure.clone()),
+        culprits: blamed.filter(|rank| deadlock || !is_held_up(rank)).collect(),
+        deadlock,
+        straggler: straggler(views),
+        ranks,
+    }
+}
+
+/// The rank that most others name, with the median of their waits.
+fn straggler(views: &Views<'_>) -> Option<Straggler> {
+    let mut named: Vec<_> = views.values().filter_map(|view| view.straggler).collect();
+    named.sort_by_key(|late| (late.rank, late.delay));
+    let most = named.chunk_by(|one, other| one.rank == other.rank).max_by_key(|same| same.len())?;
+    let median = most[most.len() / 2];
+    Some(Straggler { rank: median.rank, delay_ms: median.delay.as_secs_f64() * 1e3 })
+}
+
+fn member(
+    job: &Job,
+    rank: Rank,
+    in_job: Rank,
+    view: Option<&Standing>,
+    with_calls: bool,
+) -> Member {
+    let place = job.roll.get(in_job);
+    let stalls = view.map_or(&[][..], |view| &view.stalls);
+    let blocked = stalls.iter().find(|stall| stall.blocking);
+    let running = view.and_then(|view| view.running);
+    let state = match place.and_then(|place| place.departure) {
+        _ if blocked.is_some() => State::Waiting,
+        _ if running.is_some() || !stalls.is_empty() => State::Calling,
+        _ if view.is_some() => State::Idle,
+        _ if job.reports.contains_key(&in_job) => State::Absent,
+        Some(Departure::Left | Departure::Vanished) => State::Ended,
+        Some(Departure::Died) => State::Died,
+        Some(Departure::Silent | Departure::Refused) | None => State::Silent,
+    };
+    let calls = view.map_or(&[][..], |view| &view.calls);
+    let wait = |stall: &StallReport| Wait {
+        call: stall.call.clone(),
+        seconds: stall.waited.as_secs_f64(),
+        ranks: stall.awaited.clone(),
+        explanation: stall.explanation.clone(),
+    };
+    let stalled = |stall: &StallReport| stall.call.clone();
+    Member {
+        rank,
+        host: place.map(|place| place.host.clone()),
+        pid: place.map(|place| place.pid).or(job.pids.get(&in_job).copied()),
+        state,
+        transports: view
+            .iter()
+            .flat_map(|view| &view.description.transports)
+            .map(|one| one.name())
+            .collect(),
+        gpu: view.and_then(|view| view.description.gpu),
+        current_call: (blocked.map(stalled))
+            .or(running.map(|call| call.to_string()))
+            .or(stalls.first().map(stalled)),
+        last_call: view.and_then(|view| view.last).map(|call| call.to_string()),
+        waits: stalls.iter().map(wait).collect(),
+        recent_calls: with_calls.then(|| calls.iter().map(ToString::to_string).collect()),
+    }
+}

@@ -1,0 +1,96 @@
+//! The picture for a person. Whatever came from a job is escaped.
+
+use std::fmt::{self, Display, Formatter};
+
+use allring_log::printable;
+use allring_plan::name_ranks;
+
+use super::picture::{Communicator, Member, Picture, State};
+
+impl Display for Picture {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        if self.communicators.is_empty() {
+            return writeln!(f, "No job of yours is running in this network namespace.");
+        }
+        self.communicators.iter().try_for_each(|communicator| writeln!(f, "{communicator}"))
+    }
+}
+
+impl Display for Communicator {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let name = self.name.as_ref().map_or(String::new(), |name| format!(" {name:?}"));
+        let parent =
+            if self.job == self.id { String::new() } else { format!(" of job {}", self.job) };
+        writeln!(f, "Communicator {}{name}{parent}, {} rank(s)", self.id, self.ranks.len())?;
+        self.findings().iter().try_for_each(|finding| writeln!(f, "  {}", printable(finding)))?;
+
+        let heading = ["RANK", "HOST", "PID", "TRANSPORT", "DOING"].map(String::from);
+        let rows: Vec<_> =
+            [heading].into_iter().chain(self.ranks.iter().map(Member::columns)).collect();
+        let width =
+            |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+        let [a, b, c, d] = [0, 1, 2, 3].map(width);
+        for [rank, host, pid, transport, doing] in &rows {
+            writeln!(f, "  {rank:>a$}  {host:b$}  {pid:>c$}  {transport:d$}  {doing}")?;
+        }
+        for Member { rank, recent_calls, .. } in &self.ranks {
+            if let Some(calls) = recent_calls.as_ref().filter(|calls| !calls.is_empty()) {
+                writeln!(f, "  Calls of rank {rank}:")?;
+                calls.iter().try_for_each(|call| writeln!(f, "    {call}"))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Communicator {
+    fn findings(&self) -> Vec<String> {
+        let mut findings: Vec<_> =
+            self.failure.iter().map(|why| format!("Failed: {why}")).collect();
+        if !self.culprits.is_empty() {
+            let culprits = name_ranks(&Vec::from_iter(self.culprits.clone()));
+            let verdict = if self.deadlock { "Deadlock between" } else { "Held up by" };
+            findings.push(format!("{verdict} {culprits}"));
+            // The longest story has been followed furthest.
+            let stories =
+                self.ranks.iter().flat_map(|rank| &rank.waits).map(|wait| &wait.explanation);
+            findings
+                .extend(stories.max_by_key(|story| story.len()).map(|story| format!("  {story}")));
+        }
+        findings.extend(self.straggler.iter().map(|late| {
+            format!("Rank {} is habitually late, by {:.0} ms", late.rank, late.delay_ms)
+        }));
+        findings
+    }
+}
+
+impl Member {
+    fn columns(&self) -> [String; 5] {
+        let (host, pid) = (self.host.clone(), self.pid.map(|pid| pid.to_string()));
+        let transports = self.transports.iter().map(ToString::to_string);
+        let paths: Vec<_> = transports.chain(self.gpu.map(|gpu| format!("cuda:{gpu}"))).collect();
+        let paths = (!paths.is_empty()).then(|| paths.join(","));
+        [Some(self.rank.to_string()), host, pid, paths, Some(self.doing())]
+            .map(|text| printable(text.as_deref().unwrap_or("-")))
+    }
+
+    fn doing(&self) -> String {
+        let call = self.current_call.as_deref().unwrap_or_default();
+        match (self.state, self.waits.iter().find(|wait| wait.call == call)) {
+            (_, Some(wait)) => {
+                let whom =
+                    if wait.ranks.is_empty() { "any rank".into() } else { name_ranks(&wait.ranks) };
+                format!("in {call}, waiting {:.1} s for {whom}", wait.seconds)
+            }
+            (State::Calling | State::Waiting, _) => format!("in {call}"),
+            (State::Idle, _) => match &self.last_call {
+                Some(last) => format!("idle, after {last}"),
+                None => "idle, before its first call".into(),
+            },
+            (State::Absent, _) => "has not made this communicator, or has dropped it".into(),
+            (State::Silent, _) => "does not answer: stopped, frozen or cut off".into(),
+            (State::Ended, _) => "has ended".into(),
+            (State::Died, _) => "has died".into(),
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! What `allring status` and a rank say to each other. A rank listens at a *door*, an abstract Unix socket
+//! that only its own user may use. It greets a visitor with the job's [`Roll`]. The visitor sends a [`Query`],
+//! which spreads through the job, and gets a [`Report`] from each rank that answers.
+
+use std::fmt;
+use std::io;
+use std::str::FromStr;
+use std::time::Duration;
+
+use allring_plan::{Rank, Transport};
+use serde::{Deserialize, Serialize};
+use socket2::{SockAddr, Socket};
+
+use crate::connection::Connection;
+use crate::lateness::Straggler;
+use crate::recorder::Entry;
+use crate::wire::{Departure, GroupId};
+
+const PREFIX: &str = "allring-status-";
+
+/// The name of a door, which tells enough to list a rank that cannot answer. Its form never changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Door {
+    /// Of the protocol.
+    pub version: u16,
+    /// The label of the group of all ranks.
+    pub job: u32,
+    pub rank: Rank,
+    pub size: usize,
+    /// So that nobody can take the name first.
+    pub nonce: u64,
+}
+
+impl fmt::Display for Door {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { version, job, rank, size, nonce } = self;
+        write!(f, "{PREFIX}{version}-{job}-{rank}-{size}-{nonce}")
+    }
+}
+
+impl FromStr for Door {
+    type Err = ();
+
+    fn from_str(name: &str) -> Result<Self, ()> {
+        fn next<'a, T: FromStr>(parts: &mut impl Iterator<Item = &'a str>) -> Result<T, ()> {
+            parts.next().and_then(|part| part.parse().ok()).ok_or(())
+        }
+        let parts = &mut name.strip_prefix(PREFIX).ok_or(())?.split('-');
+        let (version, job, rank, size) = (next(parts)?, next(parts)?, next(parts)?, next(parts)?);
+        let door = Self { version, job, rank, size, nonce: next(parts)? };
+        (rank < size && size <= allring_plan::MAX_RANKS).then_some(door).ok_or(())
+    }
+}
+
+impl Door {
+    pub(crate) fn address(&self) -> io::Result<SockAddr> {
+        SockAddr::unix(format!("\0{self}"))
+    }
+
+    /// The doors in this network namespace, whoever they belong to.
+    pub fn all() -> io::Result<Vec<Self>> {
+        let table = std::fs::read("/proc/net/unix")?;
+        let door = |line: &str| line.rsplit_once(" @")?.1.parse().ok();
+        let mut doors: Vec<Self> =
+            String::from_utf8_lossy(&table).lines().filter_map(door).collect();
+        // A connection that has been accepted is listed under the same name.
+        doors.sort_by_key(|door| (door.job, door.rank, door.nonce));
+        doors.dedup();
+        Ok(doors)
+    }
+
+    /// Returns the connection and the process behind it, if that is this user's.
+    pub fn knock(&self) -> io::Result<(Connection, u32)> {
+        let mut connection = Connection::dial(&self.address()?)?;
+        let pid = own_users_process(connection.socket())?;
+        connection.trust();
+        Ok((connection, pid))
+    }
+}
+
+/// The process at the other end, unless it is another user's. It is 0 outside our PID namespace.
+pub(crate) fn own_users_process(socket: &Socket) -> io::Result<u32> {
+    use std::os::fd::AsRawFd;
+    let (mut peer, mut len) =
+        (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
+    let (level, name, to) = (libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast());
+    // SAFETY: the kernel writes at most `len` bytes to `peer`.
+    if unsafe { libc::getsockopt(socket.as_raw_fd(), level, name, to, &raw mut len) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    match peer.uid == rustix::process::geteuid().as_raw() {
+        true => Ok(peer.pid as u32),
+        false => Err(io::ErrorKind::PermissionDenied.into()),
+    }
+}
+
+/// Each rank of the job.
+pub type Roll = Vec<Whereabouts>;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Whereabouts {
+    pub host: String,
+    pub pid: u32,
+    pub departure: Option<Departure>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Query {
+    /// Whether to include the flight recorders.
+    pub calls: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report {
+    /// In the job.
+    pub rank: Rank,
+    pub groups: Vec<Standing>,
+}
+
+/// One rank's view of one communicator, in that communicator's numbering.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Standing {
+    pub id: GroupId,
+    pub label: u32,
+    pub description: Description,
+    /// Each member's rank in the job. `None` if it has all of them, in order.
+    pub members: Option<Vec<Rank>>,
+    pub failure: Option<String>,
+    pub straggler: Option<Straggler>,
+    /// The collective on host memory that has begun and not ended.
+    pub running: Option<Entry>,
+    /// The latest call to begin, of any kind.
+    pub last: Option<Entry>,
+    /// If the query asked for them: oldest first, for each of `Lane::RECORDED`.
+    pub calls: Vec<Entry>,
+    pub stalls: Vec<StallReport>,
+}
+
+/// What the control plane cannot know by itself.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Description {
+    pub name: Option<String>,
+    pub transports: Vec<Transport>,
+    pub gpu: Option<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StallReport {
+    pub call: String,
+    pub waited: Duration,
+    /// Empty for any rank.
+    pub awaited: Vec<Rank>,
+    /// Whether a thread or a stream can do nothing else meanwhile.
+    pub blocking: bool,
+    /// Where the waits end, or who is on their cycle.
+    pub culprits: Vec<Rank>,
+    pub deadlocked: bool,
+    pub explanation: String,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_possible_rank_has_a_door() {
+        let door = Door { version: 9, job: u32::MAX, rank: 3, size: 4, nonce: u64::MAX };
+        assert_eq!(door.to_string().parse(), Ok(door));
+        for bad in [Door { rank: 4, ..door }, Door { size: 1 << 40, ..door }] {
+            assert_eq!(bad.to_string().parse::<Door>(), Err(()));
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! A timeline of calls, in the Trace Event format that Perfetto reads. Callers add to a list, and a thread
+//! writes that to a file which all ranks share.
+
+mod file;
+mod format;
+
+use std::io;
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use allring_log::log;
+use allring_plan::{Algorithm, Rank, Signature};
+pub use file::TraceFile;
+use format::Formatter;
+
+use crate::wire::Lane;
+use crate::{Card, lock};
+
+const WRITE_EVERY: Duration = Duration::from_millis(200);
+/// A rank's trace stops here, at about 60 MB.
+const MOST_EVENTS: usize = 500_000;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Track {
+    pub group: u32,
+    pub rank: Rank,
+    pub lane: Lane,
+}
+
+pub(crate) enum Happening {
+    Began(Signature),
+    /// With no algorithm, it failed.
+    Ended(Option<Algorithm>),
+    /// A send or a receive, by its number.
+    Posted(u64, Signature, Option<Rank>),
+    Delivered(u64),
+    Enqueued(Signature, Option<Rank>),
+    Waited(Rank, Duration),
+    Named(Box<str>),
+    /// There will be no more.
+    Overflowed,
+}
+
+struct Event {
+    at: Instant,
+    track: Track,
+    happening: Happening,
+}
+
+#[derive(Default)]
+struct Journal {
+    unwritten: Vec<Event>,
+    total: usize,
+}
+
+pub(crate) struct Tracer {
+    journal: Arc<Mutex<Journal>>,
+    /// Dropping the sender ends the thread.
+    writer: Mutex<Option<(Sender<()>, JoinHandle<()>)>>,
+}
+
+impl Tracer {
+    pub(crate) fn start(file: TraceFile, cards: &[Card], rank: Rank) -> io::Result<Self> {
+        let (journal, (keep_going, told)) = (Arc::<Mutex<Journal>>::default(), mpsc::channel());
+        let (source, mut formatter) =
+            (Arc::clone(&journal), Formatter::new(file.epoch, cards, rank));
+        let write = move || {
+            loop {
+                let last = told.recv_timeout(WRITE_EVERY) != Err(RecvTimeoutError::Timeout);
+                let events = std::mem::take(&mut lock(&source).unwritten);
+                events.into_iter().for_each(|event| formatter.add(event));
+                match file.append(&formatter.lines) {
+                    Ok(()) => formatter.lines.clear(),
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock && !last => {}
+                    Err(error) => return log!(Warn, Init, rank, "the trace stops here: {error}"),
+                }
+                if last {
+                    return;
+                }
+            }
+        };
+        let thread = std::thread::Builder::new().name("allring-trace".into()).spawn(write)?;
+        Ok(Self { journal, writer: Mutex::new(Some((keep_going, thread))) })
+    }
+
+    #[cold]
+    pub(crate) fn add(&self, track: Track, happening: Happening) {
+        let mut journal = lock(&self.journal);
+        let happening = match journal.total {
+            ..MOST_EVENTS => happening,
+            MOST_EVENTS => Happening::Overflowed,
+            _ => return,
+        };
+        journal.total += 1;
+        journal.unwritten.push(Event { at: Instant::now(), track, happening });
+    }
+
+    /// Writes what is left.
+    pub(crate) fn finish(&self) {
+        if let Some((keep_going, thread)) = lock(&self.writer).take() {
+            drop(keep_going);
+            let _ = thread.join();
+        }
+    }
+}
