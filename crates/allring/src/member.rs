@@ -143,7 +143,7 @@ impl Member {
     }
 
     /// Fails with the communicator's first cause once it has been revoked, or its token cancelled.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(&self) -> Result<(), Cause> {
         match self.group.cause() {
             Some(cause) => Err(cause.clone()),
@@ -153,7 +153,7 @@ impl Member {
     }
 
     /// As `check`, and revokes the communicator if the job has been cancelled.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check_for(&self, job: &Job) -> Result<(), Cause> {
         self.check()?;
         if job.is_cancelled() { Err(self.cancel_call(&job.signature)) } else { Ok(()) }

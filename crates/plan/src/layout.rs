@@ -36,7 +36,7 @@ impl Layout {
         Self::Split { count, stride }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn extent(&self, block: usize) -> Extent {
         let (len, input, output) = match *self {
             Self::Split { count, stride } => {

@@ -62,7 +62,7 @@ pub(crate) trait Isa {
     );
     unsafe fn unary<L: UnaryLoop>(from: *const u8, to: *mut u8, count: usize, argument: u64);
 
-    /// Stores a batch at `to`, which is aligned to 32 bytes, past the cache where the set can.
+    /// Stores a batch at `to`, which is aligned to its size or to a line, past the cache where the set can.
     #[inline(always)]
     unsafe fn stream<T>(to: *mut u8, batch: Batch<T>) {
         // SAFETY: the caller vouches for `to`.
@@ -143,17 +143,20 @@ pub(crate) mod x86 {
     }
 
     macro_rules! streaming {
-        () => {
+        ($register:ty, $stream:ident) => {
             #[inline(always)]
             unsafe fn stream<T>(to: *mut u8, batch: Batch<T>) {
-                for index in 0..size_of::<Batch<T>>() / 32 {
-                    // SAFETY: a batch is whole registers, and the caller vouches for `to` and the set.
-                    unsafe {
-                        _mm256_stream_si256(
-                            to.cast::<__m256i>().add(index),
-                            batch.as_ptr().cast::<__m256i>().add(index).read_unaligned(),
-                        )
-                    };
+                let (from, bytes) = (batch.as_ptr().cast::<u8>(), size_of::<Batch<T>>());
+                // SAFETY: a batch is whole registers, or else one of 32 bytes. The caller vouches for `to` and
+                // the set.
+                unsafe {
+                    if bytes < size_of::<$register>() {
+                        _mm256_stream_si256(to.cast(), from.cast::<__m256i>().read_unaligned());
+                    }
+                    for index in 0..bytes / size_of::<$register>() {
+                        let part = from.cast::<$register>().add(index).read_unaligned();
+                        $stream(to.cast::<$register>().add(index), part);
+                    }
                 }
             }
         };
@@ -163,7 +166,7 @@ pub(crate) mod x86 {
 
     impl Isa for Avx2 {
         loops!(#[target_feature(enable = "avx2,f16c")]);
-        streaming!();
+        streaming!(__m256i, _mm256_stream_si256);
         f16_conversions!(4, __m128i, __m256, _mm256_cvtph_ps, _mm256_cvtps_ph);
     }
 
@@ -171,7 +174,7 @@ pub(crate) mod x86 {
 
     impl Isa for Avx512 {
         loops!(#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]);
-        streaming!();
+        streaming!(__m512i, _mm512_stream_si512);
         f16_conversions!(2, __m256i, __m512, _mm512_cvtph_ps, _mm512_cvtps_ph);
     }
 }

@@ -8,12 +8,23 @@ pub(crate) const LINE: usize = 64;
 /// How far ahead loops ask for memory. The processor does so itself only within a page.
 pub const AHEAD: usize = 2048;
 
+/// Asks for a cache line, at any address.
 #[inline(always)]
 pub(crate) fn prefetch(_line: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 processor has SSE, and a prefetch of any address changes nothing.
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_line.cast());
+    }
+}
+
+/// Asks for a cache line that is about to be written, at any address.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn claim(line: *mut u8) {
+    // SAFETY: a prefetch changes nothing, and processors that lack this one ignore it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
     }
 }
 
@@ -32,27 +43,47 @@ pub unsafe fn copy_streaming(from: *const u8, to: *mut u8, bytes: usize) {
 #[cfg(target_arch = "x86_64")]
 #[inline]
 pub(crate) unsafe fn copy_unfenced(from: *const u8, to: *mut u8, bytes: usize) {
-    use std::arch::x86_64::{__m128i, _mm_stream_si128};
+    use std::arch::x86_64::*;
+
+    /// Defines a loop over whole lines, which must be aligned in `to`. Wider stores are half again as fast.
+    macro_rules! lines {
+        ($name:ident, $feature:literal, $register:ty, $stream:ident) => {
+            #[target_feature(enable = $feature)]
+            unsafe fn $name(from: *const u8, to: *mut u8, bytes: usize) {
+                for line in (0..bytes).step_by(LINE) {
+                    prefetch(from.wrapping_add(line + AHEAD));
+                    for part in (line..line + LINE).step_by(size_of::<$register>()) {
+                        // SAFETY: the register is within `bytes`, and aligned in `to`.
+                        unsafe {
+                            $stream(
+                                to.add(part).cast(),
+                                from.add(part).cast::<$register>().read_unaligned(),
+                            )
+                        };
+                    }
+                }
+            }
+        };
+    }
+    lines!(by_16, "sse2", __m128i, _mm_stream_si128);
+    lines!(by_32, "avx", __m256i, _mm256_stream_si256);
+    lines!(by_64, "avx512f", __m512i, _mm512_stream_si512);
+    let lines = match (is_x86_feature_detected!("avx512f"), is_x86_feature_detected!("avx")) {
+        (true, _) => by_64,
+        (_, true) => by_32,
+        _ => by_16,
+    };
 
     // A line that is only partly streamed costs a trip to memory of its own.
     let start = to.align_offset(LINE).min(bytes);
     let end = bytes - (bytes - start) % LINE;
-    // SAFETY: the three parts divide `bytes`, and the middle one is aligned in `to`.
+    // SAFETY: the three parts divide `bytes`, the middle one is aligned in `to`, and the processor has its loop.
     unsafe {
         if start > 0 || end < bytes {
             copy_nonoverlapping(from, to, start);
             copy_nonoverlapping(from.add(end), to.add(end), bytes - end);
         }
-        for line in 0..(end - start) / LINE {
-            let offset = start + line * LINE;
-            if offset + AHEAD < end {
-                prefetch(from.add(offset + AHEAD));
-            }
-            let parts = from.add(offset).cast::<[__m128i; 4]>().read_unaligned();
-            for (index, part) in parts.into_iter().enumerate() {
-                _mm_stream_si128(to.add(offset).cast::<__m128i>().add(index), part);
-            }
-        }
+        lines(from.add(start), to.add(start), end - start);
     }
 }
 
@@ -65,7 +96,8 @@ pub(crate) unsafe fn copy_unfenced(from: *const u8, to: *mut u8, bytes: usize) {
 }
 
 /// Like [`copy_nonoverlapping`], for a destination that another core has just read. Taking each line back
-/// is slow, so this asks for them well ahead.
+/// is slow, so this asks for them ahead. It copies in several places at once, which draws a quarter more
+/// from memory.
 ///
 /// # Safety
 /// As for `copy_nonoverlapping`.
@@ -74,16 +106,20 @@ pub unsafe fn copy_reclaiming(from: *const u8, to: *mut u8, bytes: usize) {
     if is_x86_feature_detected!("avx2") {
         #[target_feature(enable = "avx2")]
         unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize) {
-            let early = bytes.saturating_sub(AHEAD) / LINE * LINE;
-            // SAFETY: every access is within `bytes`, and a prefetch changes nothing.
+            const WAYS: usize = 4;
+            const NEAR: usize = AHEAD / WAYS;
+            let way = bytes / (WAYS * LINE) * LINE;
+            // SAFETY: every access is within `bytes`.
             unsafe {
-                for line in 0..early / LINE {
-                    let (from, to) = (from.add(line * LINE), to.add(line * LINE));
-                    std::arch::asm!("prefetchw [{}]", in(reg) to.add(AHEAD), options(nostack, preserves_flags, readonly));
-                    prefetch(from.add(AHEAD));
-                    copy_nonoverlapping(from, to, LINE);
+                for line in (0..way).step_by(LINE) {
+                    for offset in (0..WAYS).map(|index| index * way + line) {
+                        let (from, to) = (from.add(offset), to.add(offset));
+                        claim(to.wrapping_add(NEAR));
+                        prefetch(from.wrapping_add(NEAR));
+                        copy_nonoverlapping(from, to, LINE);
+                    }
                 }
-                copy_nonoverlapping(from.add(early), to.add(early), bytes - early);
+                copy_nonoverlapping(from.add(WAYS * way), to.add(WAYS * way), bytes - WAYS * way);
             }
         }
         // SAFETY: the processor has AVX2, and the caller's requirements are the same.

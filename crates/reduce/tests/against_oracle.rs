@@ -2,7 +2,9 @@
 
 use allring_oracle::{Data, Reduction, Rng};
 use allring_plan::{DataType, Keyword, Operator, order};
-use allring_reduce::{Encoding, InstructionSet, Operand, Reducer, Target, copy_streaming};
+use allring_reduce::{
+    Encoding, InstructionSet, Operand, Reducer, Target, copy_reclaiming, copy_streaming,
+};
 
 fn reduce(
     reducer: Reducer,
@@ -108,12 +110,14 @@ fn subnormals_survive_a_thread_that_flushes_them() {
 }
 
 #[test]
-fn a_streaming_copy_is_exact_at_any_alignment() {
-    let from: Vec<u8> = (1..=200).collect();
-    for (start, len) in (0..20).flat_map(|start| (0..180).map(move |len| (start, len))) {
-        let mut to = vec![0; 200];
-        // SAFETY: both vectors are longer than `start + len`.
-        unsafe { copy_streaming(from.as_ptr(), to[start..].as_mut_ptr(), len) };
-        assert_eq!(to, [&vec![0; start], &from[..len], &vec![0; 200 - start - len]].concat());
+fn copies_are_exact_at_any_length_and_alignment() {
+    let from: Vec<u8> = (1..=251).cycle().take(1000).collect();
+    for (start, len) in (0..20).flat_map(|start| (0..980).map(move |len| (start, len))) {
+        for copy in [copy_streaming, copy_reclaiming] {
+            let mut to = vec![0; 1000];
+            // SAFETY: both vectors are longer than `start + len`.
+            unsafe { copy(from.as_ptr(), to[start..].as_mut_ptr(), len) };
+            assert_eq!(to, [&vec![0; start], &from[..len], &vec![0; 1000 - start - len]].concat());
+        }
     }
 }

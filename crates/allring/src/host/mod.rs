@@ -110,7 +110,7 @@ impl Engine {
         self.queue.is_empty()
     }
 
-    #[inline]
+    #[inline(always)]
     fn succeed(&mut self, member: &Member, job: &Job, algorithm: Algorithm) -> Outcome {
         member.group.end_collective(self.machinery.links.lane, Some(algorithm));
         self.completed += u64::from(!job.collective.is_internal());
