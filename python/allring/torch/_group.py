@@ -77,7 +77,9 @@ class ProcessGroup(dist.ProcessGroup):
 
     def setGroupDesc(self, description: str) -> None:
         self._group_desc = description
-        self._channel.set_name(f"{self._group_name} ({description})")
+        self._channel.set_name(
+            f"group {self._group_name}" if description == "undefined" else description
+        )
 
     def getGroupDesc(self) -> str:
         return self._group_desc

@@ -45,7 +45,7 @@ fn one_file_has_every_call_of_every_rank_and_replaces_the_last_run() {
         .map(|event| (event["args"]["name"].as_str().unwrap(), &event["tid"]))
         .collect();
     let times = [0, 1, 2].map(|rank| {
-        let tid = titles[&*format!("rank {rank} of {AWKWARD}: collectives")];
+        let tid = titles[&*format!("collectives ({AWKWARD}, rank {rank})")];
         let own: Vec<_> =
             events.iter().filter(|event| event["tid"] == *tid && event["ph"] != "M").collect();
         assert_eq!(own.len(), 40);

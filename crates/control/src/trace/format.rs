@@ -71,7 +71,7 @@ impl Formatter {
             _ => "CUDA calls through the host",
         };
         let group = self.names.get(&group).map_or_else(|| format!("{group:08x}"), Box::to_string);
-        format!("rank {rank} of {group}: {}{what}", if waits { "waits in " } else { "" })
+        format!("{}{what} ({group}, rank {rank})", if waits { "waits in " } else { "" })
     }
 
     fn name_row(&mut self, row: Row) {
