@@ -1,10 +1,12 @@
 //! The `allring` command.
 
 mod bench;
+mod doctor;
 mod preload;
 mod run;
 mod status;
 mod switch;
+mod units;
 
 use std::process::ExitCode;
 
@@ -27,6 +29,8 @@ enum Command {
     Bench(bench::Arguments),
     /// Show your running jobs on this host, and who is waiting for whom
     Status(status::Arguments),
+    /// Check this host, and under a launcher the links between ranks
+    Doctor(doctor::Arguments),
     /// Sum other jobs' all-reduces on this host
     Switch(switch::Arguments),
     /// Print the variables that replace NCCL with allring, for `eval "$(allring env)"`
@@ -49,6 +53,7 @@ fn main() -> ExitCode {
         Command::Run(arguments) => run::main(&arguments),
         Command::Bench(arguments) => bench::main(&arguments),
         Command::Status(arguments) => status::main(&arguments),
+        Command::Doctor(arguments) => doctor::main(&arguments),
         Command::Switch(arguments) => switch::main(&arguments),
         Command::Env => preload::main(),
     };

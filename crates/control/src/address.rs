@@ -30,7 +30,7 @@ impl Candidates {
 }
 
 /// In Mbit/s, or 0 if the interface does not say.
-fn speed(interface: &str) -> u32 {
+pub fn interface_speed(interface: &str) -> u32 {
     let text = std::fs::read_to_string(format!("/sys/class/net/{interface}/speed"));
     text.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(0)
 }
@@ -90,7 +90,7 @@ impl InterfaceFilter {
             (
                 self.preference(&found.name),
                 bridge,
-                Reverse(speed(&found.name)),
+                Reverse(interface_speed(&found.name)),
                 found.ip().is_ipv6(),
             )
         });
@@ -104,8 +104,9 @@ impl InterfaceFilter {
         } else {
             firsts.len().min(MOST_ADDRESSES)
         };
-        let each =
-            speed(&firsts[0].name).div_ceil(STREAM_SPEED).clamp(1, (MOST_ADDRESSES / rails) as u32);
+        let each = interface_speed(&firsts[0].name)
+            .div_ceil(STREAM_SPEED)
+            .clamp(1, (MOST_ADDRESSES / rails) as u32);
         let mut ips: Vec<_> = firsts.iter().chain(&rest).map(|found| found.ip()).collect();
         // A list that is cut short must still have both families.
         if let Some(other) = ips

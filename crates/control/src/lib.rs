@@ -28,7 +28,7 @@ pub mod wire;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use address::{Candidates, InterfaceFilter, MOST_ADDRESSES, Venue, resolve};
+pub use address::{Candidates, InterfaceFilter, MOST_ADDRESSES, Venue, interface_speed, resolve};
 pub use bootstrap::{Application, Meeting};
 pub use card::Card;
 pub use endpoint::{

@@ -18,6 +18,7 @@ mod order;
 mod pairs;
 mod relay;
 mod setup;
+pub mod survey;
 mod team;
 pub mod toolkit;
 mod watchdog;

@@ -92,6 +92,15 @@ impl Nvrtc {
             .map_err(|_| fault(format!("NVRTC lacks {name}")))
     }
 
+    /// The major and minor release.
+    pub(crate) fn version(&self) -> Result<(i32, i32), Fault> {
+        type Version = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
+        let (mut major, mut minor) = (0, 0);
+        // SAFETY: the type is that of nvrtc.h, and it writes two integers.
+        unsafe { self.function::<Version>("nvrtcVersion")?(&mut major, &mut minor) };
+        Ok((major, minor))
+    }
+
     /// Reads one of a program's outputs: `ProgramLog`, `CUBIN` or `PTX`.
     fn output(&self, program: Program, what: &str) -> Result<Vec<u8>, Fault> {
         let mut len = 0;

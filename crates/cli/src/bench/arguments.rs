@@ -1,5 +1,7 @@
 //! The benchmark's flags, which follow nccl-tests.
 
+use std::path::PathBuf;
+
 use allring::DataType;
 use allring_trial::{Case, Collective, Keyword, Operator};
 use clap::ValueEnum;
@@ -8,9 +10,9 @@ use serde::Serialize;
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
     /// all-reduce, broadcast, reduce, all-gather, reduce-scatter, gather, scatter or all-to-all; or
-    /// all-gather-uneven, reduce-scatter-uneven or all-to-all-uneven
-    #[arg(value_parser = parse_collective)]
-    pub(super) collective: Collective,
+    /// all-gather-uneven, reduce-scatter-uneven or all-to-all-uneven. Leave it out to plot only saved runs
+    #[arg(value_parser = parse_collective, required_unless_present = "overlay")]
+    collective: Option<Collective>,
     /// Smallest size, such as 8 or 4K
     #[arg(short = 'b', long, default_value = "8", value_name = "SIZE", value_parser = parse_size)]
     minbytes: usize,
@@ -60,8 +62,14 @@ pub(crate) struct Arguments {
     #[arg(long)]
     pub(super) rewrite: bool,
     /// Print one JSON document instead of a table
-    #[arg(long)]
+    #[arg(long, requires = "collective")]
     pub(super) json: bool,
+    /// Draw latency and bandwidth curves
+    #[arg(long, value_name = "FILE.svg")]
+    pub(super) plot: Option<PathBuf>,
+    /// Add runs that were saved with --json to the plot
+    #[arg(long, value_name = "FILE.json", num_args = 1.., requires = "plot")]
+    pub(super) overlay: Vec<PathBuf>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum, Serialize)]
@@ -77,6 +85,15 @@ pub(super) enum DeviceKind {
 struct Choice<T>(Vec<T>);
 
 impl Arguments {
+    /// `false` if only saved runs are to be plotted.
+    pub(super) fn times_anything(&self) -> bool {
+        self.collective.is_some()
+    }
+
+    pub(super) fn collective(&self) -> Collective {
+        self.collective.expect("nothing is timed without a collective")
+    }
+
     pub(super) fn sizes(&self) -> Result<Vec<usize>, String> {
         let (first, last) = (self.minbytes, self.maxbytes.unwrap_or(self.minbytes.max(16 << 20)));
         if first > last {
@@ -88,7 +105,7 @@ impl Arguments {
     }
 
     pub(super) fn reductions(&self) -> Result<Vec<(DataType, Operator)>, String> {
-        let operators = if self.collective.reduces() { &self.op.0[..] } else { &[Operator::Sum] };
+        let operators = if self.collective().reduces() { &self.op.0[..] } else { &[Operator::Sum] };
         let pairs =
             self.datatype.0.iter().flat_map(|&kind| operators.iter().map(move |&op| (kind, op)));
         let valid: Vec<_> = pairs.filter(|(kind, op)| op.accepts(*kind)).collect();

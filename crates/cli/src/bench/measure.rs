@@ -57,7 +57,7 @@ impl<'a> Bench<'a> {
         operator: Operator,
         size: usize,
     ) -> Result<Row, Failure> {
-        let (collective, ranks) = (self.arguments.collective, self.comm.size());
+        let (collective, ranks) = (self.arguments.collective(), self.comm.size());
         let reduction = Reduction { data_type, operator, ranks, data: self.data };
         let mut case =
             Case { reduction, root: self.arguments.root, ..Case::new(collective, ranks, 0, 0) };

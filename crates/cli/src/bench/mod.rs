@@ -2,20 +2,30 @@
 
 mod arguments;
 mod measure;
+mod plot;
+mod progress;
 mod report;
 
 use std::process::ExitCode;
 
 use allring::{Communicator, Launch, Options};
 use allring_trial::{Device, Failure};
-use arguments::DeviceKind;
 pub(crate) use arguments::{Arguments, parse_size};
+use arguments::{DeviceKind, type_name};
 use measure::Bench;
+use plot::Plot;
+use progress::Progress;
 use report::Report;
+
+use crate::units::size_name;
 
 const DEFAULT_RANKS: usize = 2;
 
 pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode, Failure> {
+    if !arguments.times_anything() {
+        Plot::prepare(arguments)?.map(|plot| plot.write(None)).transpose()?;
+        return Ok(ExitCode::SUCCESS);
+    }
     let launch = Launch::detect()?;
     let size = launch.map_or(arguments.ranks.unwrap_or(DEFAULT_RANKS), |launch| launch.size);
     check(arguments, size, launch.is_some())?;
@@ -38,6 +48,10 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode, Failure> {
 /// Finds what is wrong with the flags once, before any rank is started.
 fn check(arguments: &Arguments, size: usize, launched: bool) -> Result<(), Failure> {
     arguments.reductions()?;
+    // Under a launcher the files need to exist only where rank 0 is.
+    if !launched {
+        Plot::prepare(arguments)?;
+    }
     let largest = arguments.sizes()?.pop().unwrap_or(0);
     let memory = rustix::system::sysinfo();
     let memory = memory.totalram as usize * memory.mem_unit as usize;
@@ -101,13 +115,23 @@ fn run_threads(arguments: &Arguments, size: usize) -> Result<bool, Failure> {
 
 /// Returns whether every result on every rank was right.
 fn run_rank(comm: &Communicator, arguments: &Arguments, index: usize) -> Result<bool, Failure> {
+    let plot = if comm.rank() == 0 { Plot::prepare(arguments)? } else { None };
     let device = gpu(arguments.device, index)?.map_or(Ok(Device::Host), Device::cuda)?;
     let mut bench = Bench::new(comm, &device, arguments)?;
     let mut report = Report::begin(comm, arguments)?;
-    for (data_type, operator) in arguments.reductions()? {
-        for size in arguments.sizes()? {
-            report.add(bench.measure(data_type, operator, size)?)?;
+    let (reductions, sizes) = (arguments.reductions()?, arguments.sizes()?);
+    let mut progress = Progress::new(comm.rank(), reductions.len() * sizes.len());
+    for (data_type, operator) in reductions {
+        for &size in &sizes {
+            let step = format!("{} of {}", size_name(size as f64), type_name(data_type));
+            report.add(progress.during(&step, || bench.measure(data_type, operator, size))?)?;
         }
     }
-    Ok(report.end()?)
+    let right = report.end()?;
+    match plot {
+        Some(plot) if right => plot.write(Some(&report))?,
+        Some(_) => crate::complain("the plot was not written, since results were wrong"),
+        None => {}
+    }
+    Ok(right)
 }

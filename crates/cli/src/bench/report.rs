@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::{Arguments, DeviceKind};
 
 /// Raised only by a change that an existing reader could misread. New fields may appear without it.
-const FORMAT_VERSION: u32 = 1;
+pub(super) const FORMAT_VERSION: u32 = 1;
 
 #[derive(Serialize)]
 pub(super) struct Timing {
@@ -37,6 +37,8 @@ pub(super) struct Row {
 pub(super) struct Report {
     version: u32,
     allring: &'static str,
+    /// Rank 0's.
+    host: String,
     collective: &'static str,
     ranks: usize,
     threads: bool,
@@ -66,7 +68,8 @@ impl Report {
         let report = Self {
             version: FORMAT_VERSION,
             allring: env!("CARGO_PKG_VERSION"),
-            collective: arguments.collective.name(),
+            host: allring_log::host_name(),
+            collective: arguments.collective().name(),
             ranks: comm.size(),
             threads: arguments.threads,
             device: arguments.device,
@@ -139,7 +142,7 @@ impl Report {
     }
 
     /// Returns whether no result was wrong.
-    pub(super) fn end(self) -> io::Result<bool> {
+    pub(super) fn end(&self) -> io::Result<bool> {
         let timings: Vec<_> = self
             .results
             .iter()
@@ -149,7 +152,7 @@ impl Report {
         let mut out = io::stdout().lock();
         match self.format {
             Format::Silent => {}
-            Format::Json => writeln!(out, "{}", serde_json::to_string_pretty(&self)?)?,
+            Format::Json => writeln!(out, "{}", serde_json::to_string_pretty(self)?)?,
             Format::Table => {
                 let verdict = match wrong {
                     None => "not checked".into(),
@@ -199,6 +202,7 @@ mod tests {
             Report {
                 version,
                 allring,
+                host: String::new(),
                 collective,
                 ranks: 2,
                 threads: false,

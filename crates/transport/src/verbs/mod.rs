@@ -29,7 +29,7 @@ use crate::{Link, Network};
 
 /// Links lock their memory as they open, in the middle of a job. With a lower limit than this, TCP is
 /// the safer choice.
-const LEAST_LOCKED_MEMORY: u64 = 256 << 20;
+pub const LEAST_LOCKED_MEMORY: u64 = 256 << 20;
 
 /// Fails if a variable that steers verbs has a bad value.
 pub fn check_variables() -> Result<(), Fault> {

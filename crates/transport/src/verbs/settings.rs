@@ -12,15 +12,13 @@ pub(super) struct Settings {
 impl Settings {
     pub(super) fn from_variables() -> Result<Self, Fault> {
         Ok(Self {
-            disabled: read("IB_DISABLE", parse_switch)? == Some(true),
-            ports: read("IB_HCA", PortFilter::parse)?,
-            gid_index: read("IB_GID_INDEX", parse_gid_index)?.flatten(),
+            disabled: variable(&["ALLRING_IB_DISABLE", "NCCL_IB_DISABLE"], parse_switch)?
+                == Some(true),
+            ports: variable(&["ALLRING_IB_HCA", "NCCL_IB_HCA"], PortFilter::parse)?,
+            gid_index: variable(&["ALLRING_IB_GID_INDEX", "NCCL_IB_GID_INDEX"], parse_gid_index)?
+                .flatten(),
         })
     }
-}
-
-fn read<T>(suffix: &str, parse: fn(&str) -> Result<T, &'static str>) -> Result<Option<T>, Fault> {
-    variable(&[&format!("ALLRING_{suffix}"), &format!("NCCL_{suffix}")], parse)
 }
 
 /// As in NCCL, -1 leaves the choice to us.

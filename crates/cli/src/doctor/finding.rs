@@ -1,0 +1,55 @@
+//! One thing that the doctor found.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Level {
+    Ok,
+    /// Something is absent that a job can do without.
+    Note,
+    /// A job may be slow, or not do what was meant.
+    Warning,
+    /// Something is broken.
+    Error,
+}
+
+/// Every finding that is not `Ok` has advice.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct Finding {
+    pub check: String,
+    pub level: Level,
+    pub message: String,
+    pub advice: Option<String>,
+    /// Whom it concerns, under a launcher.
+    pub ranks: Vec<usize>,
+}
+
+impl Finding {
+    pub(super) fn ok(check: &str, message: impl Into<String>) -> Self {
+        let (check, message) = (check.into(), message.into());
+        Self { check, level: Level::Ok, message, advice: None, ranks: Vec::new() }
+    }
+
+    pub(super) fn note(check: &str, message: impl Into<String>, advice: &str) -> Self {
+        Self { level: Level::Note, advice: Some(advice.into()), ..Self::ok(check, message) }
+    }
+
+    pub(super) fn warning(check: &str, message: impl Into<String>, advice: &str) -> Self {
+        Self { level: Level::Warning, ..Self::note(check, message, advice) }
+    }
+
+    pub(super) fn error(check: &str, message: impl Into<String>, advice: &str) -> Self {
+        Self { level: Level::Error, ..Self::note(check, message, advice) }
+    }
+
+    pub(super) fn about(self, ranks: impl Into<Vec<usize>>) -> Self {
+        Self { ranks: ranks.into(), ..self }
+    }
+}
+
+/// A failure's message, without the place in our own source that a library error adds.
+pub(super) fn reason(failure: &allring_trial::Failure) -> String {
+    let ours = failure.downcast_ref::<allring::Error>();
+    ours.map_or_else(|| failure.to_string(), |error| error.reason().into())
+}

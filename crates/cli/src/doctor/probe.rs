@@ -1,0 +1,131 @@
+//! Runs a check in a child process, so that a driver or plugin that hangs or crashes is only a finding.
+//! The child prints each finding as a line of JSON.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::process::{Command, ExitStatus, Stdio};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use allring::Transport;
+use allring_trial::Failure;
+use clap::ValueEnum;
+use rustix::process::{Signal, set_parent_process_death_signal};
+
+use super::finding::{Finding, Level};
+use super::variables::{self, Variables};
+use super::{gpus, paths, rdma};
+
+/// Lets the library's own deadline, whose error says more, come first.
+const GRACE: Duration = Duration::from_secs(1);
+const POLL: Duration = Duration::from_millis(2);
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(super) enum Probe {
+    Variables,
+    Verbs,
+    Shm,
+    Tcp,
+    Plugin,
+    Switch,
+    Cuda,
+}
+
+impl Probe {
+    /// The child's side.
+    pub(super) fn serve(self, timeout: Duration) -> Result<(), Failure> {
+        set_parent_process_death_signal(Some(Signal::KILL))?;
+        // A library may have left a line unfinished.
+        let tell = |finding: Finding| -> io::Result<()> {
+            let line = format!("\n{}\n", serde_json::to_string(&finding)?);
+            io::stdout().write_all(line.as_bytes())
+        };
+        let last = match self {
+            Self::Variables => variables::first_refusal(),
+            Self::Shm => Some(paths::transport(Transport::Shm, timeout)),
+            Self::Tcp => Some(paths::transport(Transport::Tcp, timeout)),
+            Self::Plugin => Some(paths::plugin(timeout)),
+            Self::Switch => Some(paths::aggregator(timeout)),
+            Self::Verbs => match rdma::open() {
+                Ok(port) => {
+                    tell(port).map(|()| Some(paths::transport(Transport::Verbs, timeout)))?
+                }
+                Err(obstacle) => Some(obstacle),
+            },
+            Self::Cuda => {
+                let (findings, gpus) = gpus::examine();
+                findings.into_iter().try_for_each(tell)?;
+                (gpus > 0).then(|| paths::cuda(gpus, timeout))
+            }
+        };
+        Ok(last.map_or(Ok(()), tell)?)
+    }
+
+    /// The parent's side.
+    pub(super) fn run(self, variables: &Variables, timeout: Duration) -> Vec<Finding> {
+        let name = self.to_possible_value().map(|value| value.get_name().to_owned());
+        let name = name.unwrap_or_default();
+        let (mut findings, mut last_words) = (Vec::<Finding>::new(), None);
+        let hear = |line: String| match serde_json::from_str(&line) {
+            Ok(finding) => findings.push(finding),
+            Err(_) if line.trim().is_empty() => {}
+            Err(_) => last_words = Some(line),
+        };
+        let ended = std::env::current_exe().and_then(|program| {
+            let mut command = Command::new(program);
+            command.args(["doctor", "--probe", &name, "--timeout", &timeout.as_secs().to_string()]);
+            variables.pass_on(self, &mut command);
+            supervise(command, Instant::now() + timeout + GRACE, hear)
+        });
+        let trouble = match ended {
+            Ok(Some(status)) if status.success() => None,
+            Ok(Some(status)) => Some(format!("the check crashed, with {status}")),
+            Ok(None) => Some(format!("the check did not end within {timeout:?}")),
+            Err(error) => Some(format!("cannot start a process for the check: {error}")),
+        };
+        findings.extend(trouble.map(|why| Finding::error(&name, why, paths::remedy(&name))));
+        if let Some((failure, words)) = findings.last_mut().zip(last_words)
+            && failure.level == Level::Error
+            && self != Self::Variables
+        {
+            // A line of our own log starts with a time and a process.
+            let words = words
+                .split_once(" allring WARN ")
+                .and_then(|line| line.1.split_once(' '))
+                .map_or(&*words, |line| line.1);
+            failure.message += &format!(" ({})", words.trim());
+        }
+        findings
+    }
+}
+
+/// Passes each line of output to `hear`. Returns `None` if the child had to be killed.
+fn supervise(
+    mut command: Command,
+    deadline: Instant,
+    mut hear: impl FnMut(String),
+) -> io::Result<Option<ExitStatus>> {
+    let ((reader, writer), (sender, lines)) = (io::pipe()?, mpsc::channel());
+    std::thread::Builder::new().spawn(move || {
+        let mut lines = BufReader::new(reader).split(b'\n').map_while(Result::ok);
+        lines.try_for_each(|line| sender.send(String::from_utf8_lossy(&line).into_owned()))
+    })?;
+    let mut child =
+        command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).spawn()?;
+    drop(command);
+    while Instant::now() < deadline {
+        match lines.recv_timeout(POLL) {
+            Ok(line) => hear(line),
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => match child.try_wait()? {
+                Some(status) => return Ok(Some(status)),
+                None => std::thread::sleep(POLL),
+            },
+        }
+    }
+    // It may have ended, and left its output open in a process of its own.
+    let status = child.try_wait()?;
+    child.kill()?;
+    // A process that is stuck in a driver may never end.
+    let _ = std::thread::Builder::new().spawn(move || child.wait());
+    Ok(status)
+}

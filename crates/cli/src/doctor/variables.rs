@@ -1,0 +1,270 @@
+//! The environment: misspelt names, and values that the library refuses.
+
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+use std::{env, io};
+
+use allring::{Communicator, ErrorKind};
+use allring_control::trace::TraceFile;
+use allring_log::text_variable;
+use rustix::fs::{Access, access};
+
+use super::finding::Finding;
+use super::probe::Probe;
+
+const CHECK: &str = "variables";
+const REFUSED: &str = "Correct or unset it: no job starts with it.";
+const PREFIX: &str = "ALLRING_";
+
+/// What follows `ALLRING_` in the names that have no other spelling. A test compares both lists with the source.
+const OWN: [&str; 12] = [
+    "ALGO",
+    "JOB_KEY",
+    "LAUNCH_ADDRESS",
+    "PEER_TIMEOUT",
+    "REPRODUCIBLE",
+    "SWITCH",
+    "SWITCH_KEY",
+    "SWITCH_MODE",
+    "TCP_STREAMS",
+    "TIMEOUT",
+    "TRACE",
+    "TRANSPORT",
+];
+/// These may follow `NCCL_` too.
+const SHARED: [&str; 11] = [
+    "COMM_BLOCKING",
+    "COMM_ID",
+    "DEBUG",
+    "DEBUG_FILE",
+    "DEBUG_SUBSYS",
+    "HOSTID",
+    "IB_DISABLE",
+    "IB_GID_INDEX",
+    "IB_HCA",
+    "NET_PLUGIN",
+    "SOCKET_IFNAME",
+];
+
+/// The one that wins comes first.
+fn spellings(suffix: &str) -> impl Iterator<Item = String> {
+    let nccl = SHARED.contains(&suffix).then_some("NCCL_");
+    [PREFIX].into_iter().chain(nccl).map(move |prefix| format!("{prefix}{suffix}"))
+}
+
+fn suffixes() -> impl Iterator<Item = &'static str> {
+    OWN.into_iter().chain(SHARED)
+}
+
+/// A variable that is set and takes effect.
+struct Setting {
+    suffix: &'static str,
+    name: String,
+    value: String,
+}
+
+/// The settings that the library accepts.
+pub(super) struct Variables(Vec<Setting>);
+
+impl Variables {
+    pub(super) fn examine(timeout: Duration) -> (Self, Vec<Finding>) {
+        let read = |suffix| {
+            spellings(suffix).find_map(|name| {
+                let value = env::var_os(&name)?.to_string_lossy().trim().to_owned();
+                (!value.is_empty()).then_some(Setting { suffix, name, value })
+            })
+        };
+        let mut variables = Self(suffixes().filter_map(read).collect());
+        let refusals = variables.drop_refused(timeout);
+        let show = |Setting { suffix, name, value }: &Setting| match suffix.ends_with("KEY") {
+            true => format!("{name} (hidden)"),
+            false => format!("{name}={value}"),
+        };
+        let mut findings = match variables.0.iter().map(show).collect::<Vec<_>>() {
+            shown if !shown.is_empty() => vec![Finding::ok(CHECK, shown.join(", "))],
+            _ if refusals.is_empty() => vec![Finding::ok(CHECK, "none is set")],
+            _ => Vec::new(),
+        };
+        findings.extend(refusals);
+        let mut names: Vec<_> = env::vars_os().map(|pair| pair.0).collect();
+        names.sort_unstable();
+        findings.extend(names.iter().filter_map(|name| misspelling(&name.to_string_lossy())));
+        if variables.get("COMM_ID").is_some() && variables.get("JOB_KEY").is_none() {
+            let message = "ranks meet at an address with no secret, so anyone can join";
+            let advice = "Set ALLRING_JOB_KEY to the same secret on every rank.";
+            findings.push(Finding::warning(CHECK, message, advice));
+        }
+        (variables, findings)
+    }
+
+    /// The library judges the values. It stops at the first bad one, so it is asked again without that.
+    fn drop_refused(&mut self, timeout: Duration) -> Vec<Finding> {
+        let mut refusals = Vec::new();
+        if let Some(path) = self.get("TRACE")
+            && let Err(error) = try_trace(path.as_ref())
+        {
+            refusals.push(Finding::error(
+                CHECK,
+                format!("ALLRING_TRACE is {path}: {error}"),
+                REFUSED,
+            ));
+            self.0.retain(|set| set.suffix != "TRACE");
+        }
+        while !self.0.is_empty()
+            && let Some(refusal) = Probe::Variables.run(self, timeout).pop()
+        {
+            let mut words = refusal.message.split(|c: char| !c.is_ascii_uppercase() && c != '_');
+            let named =
+                |word| self.0.iter().position(|set| spellings(set.suffix).any(|name| name == word));
+            let culprit = words.find_map(named);
+            refusals.push(refusal);
+            let Some(culprit) = culprit else { break };
+            self.0.remove(culprit);
+        }
+        refusals
+    }
+
+    fn get(&self, suffix: &str) -> Option<&str> {
+        self.0.iter().find(|set| set.suffix == suffix).map(|set| &*set.value)
+    }
+
+    /// The paths to try.
+    pub(super) fn paths(&self) -> impl Iterator<Item = Probe> {
+        let plugin = self.get("NET_PLUGIN").filter(|name| !name.eq_ignore_ascii_case("none"));
+        let optional = [plugin.map(|_| Probe::Plugin), self.get("SWITCH").map(|_| Probe::Switch)];
+        let always = [Probe::Verbs, Probe::Cuda, Probe::Shm, Probe::Tcp];
+        always.into_iter().chain(optional.into_iter().flatten())
+    }
+
+    /// Leaves a probe only the accepted settings that concern it.
+    pub(super) fn pass_on(&self, probe: Probe, command: &mut Command) {
+        let concerns = |suffix: &str| match probe {
+            // A probe must not appear in a job's trace.
+            Probe::Variables => suffix != "TRACE",
+            Probe::Verbs => suffix.starts_with("IB_"),
+            Probe::Tcp => suffix == "TCP_STREAMS",
+            Probe::Plugin => suffix == "NET_PLUGIN" || suffix.starts_with("IB_"),
+            Probe::Switch => suffix.starts_with("SWITCH"),
+            Probe::Shm | Probe::Cuda => false,
+        };
+        for name in suffixes().flat_map(spellings) {
+            if !self.0.iter().any(|set| set.name == name && concerns(set.suffix)) {
+                command.env_remove(name);
+            }
+        }
+        if probe == Probe::Plugin {
+            // A plugin opens listeners of its own.
+            command.env("NCCL_SOCKET_IFNAME", "lo");
+        }
+    }
+}
+
+/// What this host is called in reports.
+pub(super) fn host_label() -> String {
+    let chosen = text_variable(&["ALLRING_HOSTID", "NCCL_HOSTID"]).ok().flatten();
+    chosen.unwrap_or_else(allring_log::host_name)
+}
+
+/// Why init refuses this process's variables, if it does.
+pub(super) fn first_refusal() -> Option<Finding> {
+    let error =
+        Communicator::local(1).err().filter(|error| error.kind() == ErrorKind::Configuration)?;
+    Some(Finding::error(CHECK, error.reason(), REFUSED))
+}
+
+/// Finds what opening a trace would, without starting one.
+fn try_trace(path: &Path) -> io::Result<()> {
+    let writable = |path: &Path| Ok(access(path, Access::WRITE_OK)?);
+    match path.metadata() {
+        Ok(found) if found.is_file() && found.len() == 0 => writable(path),
+        Ok(_) => TraceFile::open(path).map(drop),
+        Err(_) => writable(&path.with_file_name(".")),
+    }
+}
+
+/// The value is never shown, since the name may be a misspelt key's.
+fn misspelling(name: &str) -> Option<Finding> {
+    if suffixes().flat_map(spellings).any(|known| known == name) {
+        return None;
+    }
+    let upper = name.to_ascii_uppercase();
+    let rate = |suffix| (strsim::damerau_levenshtein(&upper, &format!("{PREFIX}{suffix}")), suffix);
+    let (distance, nearest) = suffixes().map(rate).min()?;
+    let guess = match upper.strip_prefix(PREFIX) {
+        _ if distance <= 2 => Some(nearest),
+        // As ALGORITHM for ALGO, or IFNAME for SOCKET_IFNAME.
+        Some(rest) => suffixes()
+            .filter(|known| rest.contains(known) || rest.len() > 2 && known.contains(rest))
+            .min_by_key(|&known| rate(known)),
+        None => return None,
+    };
+    let advice = match guess {
+        Some(suffix) => format!("Did you mean {PREFIX}{suffix}?"),
+        None => "Unset it, or look the name up in docs/usage.md.".into(),
+    };
+    Some(Finding::warning(
+        CHECK,
+        format!("{name} is not a variable of allring, and has no effect"),
+        &advice,
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    /// The string literals in the product's source that are a whole name with our prefix.
+    fn collect_names(path: &Path, names: &mut BTreeSet<String>) {
+        let is = |names: &[&str]| names.iter().any(|name| path.ends_with(name));
+        if path.is_dir() && !is(&["tests", "benches", "examples", "target"]) {
+            path.read_dir().unwrap().for_each(|entry| collect_names(&entry.unwrap().path(), names));
+        } else if path.extension().is_some_and(|kind| kind == "rs" || kind == "py")
+            && !is(&["doctor/variables.rs"])
+        {
+            let is_name = |text: &&str| {
+                text.starts_with(PREFIX)
+                    && text
+                        .chars()
+                        .all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_')
+            };
+            let source = std::fs::read_to_string(path).unwrap();
+            names.extend(source.split('"').filter(is_name).map(String::from));
+            assert!(!source.contains("\"ALLRING_{"), "{path:?} must spell its variables out");
+        }
+    }
+
+    #[test]
+    fn every_variable_in_the_source_is_known() {
+        let (root, mut names) =
+            (Path::new(env!("CARGO_MANIFEST_DIR")).join("../.."), BTreeSet::new());
+        for folder in ["crates", "python/src", "python/allring"] {
+            collect_names(&root.join(folder), &mut names);
+        }
+        assert_eq!(names, suffixes().map(|suffix| format!("{PREFIX}{suffix}")).collect());
+    }
+
+    #[test]
+    fn near_misses_get_a_suggestion_and_strangers_are_left_alone() {
+        for (name, meant) in [
+            ("ALLRING_TIMOUT", "TIMEOUT"),
+            ("allring_algo", "ALGO"),
+            ("ALRING_DEBUG", "DEBUG"),
+            ("ALLRING_ALGORITHM", "ALGO"),
+            ("ALLRING_IFNAME", "SOCKET_IFNAME"),
+            ("ALLRING_PEER_TIMEOUT_MS", "PEER_TIMEOUT"),
+        ] {
+            assert_eq!(
+                misspelling(name).unwrap().advice.unwrap(),
+                format!("Did you mean {PREFIX}{meant}?")
+            );
+        }
+        assert!(misspelling("ALLRING_BANANA").unwrap().advice.unwrap().starts_with("Unset"));
+        assert_eq!(
+            ["PATH", "NCCL_DEBUG", "NCCL_PROTO", "ALLRING_ALGO"].map(misspelling),
+            [const { None }; 4]
+        );
+    }
+}

@@ -1,0 +1,216 @@
+//! `allring doctor`, as a user runs it.
+
+#[path = "../../allring/tests/support/mod.rs"]
+mod support;
+#[path = "../../transport/tests/test_plugin/mod.rs"]
+mod test_plugin;
+
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Output, Stdio};
+
+use serde_json::{Value, json};
+use support::hosts::{Namespace, Network};
+
+const ALLRING: &str = env!("CARGO_BIN_EXE_allring");
+
+/// A shell line in which `$A` is the command, with no GPU and none of the caller's variables.
+fn shell(line: &str) -> Command {
+    let mut command = Command::new("timeout");
+    command.args(["-k5", "120", "bash", "-c", line]).env_clear();
+    command.env("PATH", std::env::var_os("PATH").unwrap()).env("A", ALLRING);
+    command.env("CUDA_VISIBLE_DEVICES", "-1").env("NCCL_IB_DISABLE", "1");
+    command.stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+struct Report(Value);
+
+impl Report {
+    fn of(line: &str) -> Self {
+        Self::read(&shell(line).output().unwrap())
+    }
+
+    /// Checks what holds for every report.
+    fn read(output: &Output) -> Self {
+        let text = String::from_utf8_lossy(&output.stdout).replace("[0] ", "");
+        let report = Self(serde_json::from_str(&text).unwrap_or_else(|_| panic!("{output:?}")));
+        let healthy = report.findings().all(|found| found["level"] != "error");
+        assert_eq!((&report.0["version"], &report.0["healthy"]), (&json!(1), &json!(healthy)));
+        assert_eq!(output.status.code(), Some(i32::from(!healthy)), "{output:?}");
+        assert!(
+            report.findings().all(|found| found["level"] == "ok" || found["advice"].is_string())
+        );
+        report
+    }
+
+    fn findings(&self) -> impl Iterator<Item = &Value> {
+        self.0["findings"].as_array().unwrap().iter()
+    }
+
+    /// The first such finding whose message or advice has `words`.
+    #[track_caller]
+    fn expect(&self, level: &str, check: &str, words: &str) -> &Value {
+        let found = self.findings().find(|found| {
+            found["level"] == level && found["check"] == check && found.to_string().contains(words)
+        });
+        found.unwrap_or_else(|| panic!("no {level} for {check} with {words:?} in {:#}", self.0))
+    }
+}
+
+#[test]
+fn a_host_without_gpu_or_rdma_is_healthy() {
+    let report = Report::of("NCCL_SOCKET_IFNAME=lo $A doctor --json");
+    assert_eq!(report.0["healthy"], true, "{:#}", report.0);
+    report.expect("ok", "cpu", "core(s) allowed");
+    report.expect("ok", "shm", "right result");
+    report.expect("ok", "tcp", "right result");
+    report.expect("note", "network", "would use lo (127.0.0.1)");
+    report.expect("note", "gpu", "no GPU");
+    report.expect("note", "rdma", "RDMA");
+}
+
+#[test]
+fn every_bad_value_is_an_error_and_the_paths_are_still_tried() {
+    let bad = [
+        "ALLRING_ALGO=rong",
+        "ALLRING_TIMEOUT=soon",
+        "ALLRING_TRANSPORT=verbs",
+        "NCCL_DEBUG=loud",
+        "NCCL_IB_GID_INDEX=x",
+        "NCCL_SOCKET_IFNAME=nonesuch",
+        "ALLRING_TRACE=/no/such/folder/trace.json",
+        "ALLRING_JOB_KEY=$'\\xff'",
+    ];
+    let report = Report::of(&format!("{} ALLRING_REPRODUCIBLE=0 $A doctor --json", bad.join(" ")));
+    for setting in bad {
+        report.expect("error", "variables", setting.split('=').next().unwrap());
+    }
+    assert_eq!(report.findings().filter(|found| found["level"] == "error").count(), bad.len());
+    report.expect("ok", "variables", "ALLRING_REPRODUCIBLE=0");
+    report.expect("ok", "shm", "right result");
+    Report::of("RANK=2 WORLD_SIZE=2 $A doctor --json").expect("error", "launcher", "RANK=2");
+}
+
+#[test]
+fn misspellings_and_low_limits_are_warnings() {
+    let report = Report::of("ulimit -n 100 -f 500000; ALLRING_TIMOUT=5 $A doctor --json");
+    report.expect("warning", "variables", "Did you mean ALLRING_TIMEOUT?");
+    report.expect("warning", "limits", "ulimit -n");
+    report.expect("warning", "limits", "ulimit -f");
+    assert_eq!(report.0["healthy"], true);
+}
+
+#[test]
+fn secrets_stay_hidden_names_stay_text_and_no_trace_is_started() {
+    let folder = tempfile::tempdir().unwrap();
+    let trace = folder.path().join("trace.json");
+    for line in ["$A doctor", "$A doctor --json"] {
+        let mut command = shell(line);
+        command.envs(
+            ["ALLRING_JOB_KEY", "ALLRING_SWITCH_KEY", "ALLRING_JOBKEY"]
+                .map(|name| (name, "hunter2")),
+        );
+        command.env("NCCL_HOSTID", "a\x1b[2J\nb").env("ALLRING_TRACE", &trace);
+        let Output { status, stdout, stderr } = command.output().unwrap();
+        let text = String::from_utf8([stdout, stderr].concat()).unwrap();
+        assert!(status.success() && text.contains("ALLRING_JOB_KEY (hidden)"), "{text}");
+        assert!(
+            !text.contains("hunter2") && !text.contains('\x1b') && text.contains("[2J\\nb"),
+            "{text}"
+        );
+    }
+    assert!(!trace.exists());
+}
+
+#[test]
+fn a_plugin_is_tried_and_cannot_hang_or_crash_the_doctor() {
+    let with = |plugin: &str, timeout: u32| {
+        let line = format!("ulimit -c 0; $A doctor --json --timeout {timeout}");
+        Report::read(&shell(&line).env("NCCL_NET_PLUGIN", plugin).output().unwrap())
+    };
+    with(&test_plugin::build("VERSION=12"), 60).expect("ok", "plugin", "right result");
+    with("nonesuch", 60).expect("error", "plugin", "libnccl-net-nonesuch.so");
+
+    let folder = tempfile::tempdir().unwrap();
+    for (on_load, timeout, words) in [("abort()", 60, "SIGABRT"), ("sleep(100)", 1, "within 1s")] {
+        let library = folder.path().join("plugin.so");
+        let compile = format!(
+            "echo '__attribute__((constructor)) void load(void) {{ {on_load}; }}' |
+             cc -shared -fPIC -include stdlib.h -include unistd.h -x c -o {library:?} -"
+        );
+        assert!(shell(&compile).output().unwrap().status.success());
+        with(library.to_str().unwrap(), timeout).expect("error", "plugin", words);
+    }
+}
+
+#[test]
+fn the_aggregator_is_tried_with_its_key() {
+    let mut switch =
+        shell("ALLRING_SWITCH_KEY=right exec $A switch --listen 127.0.0.1:0").spawn().unwrap();
+    let line = BufReader::new(switch.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    let address = line.strip_prefix("listening on ").unwrap();
+    let outputs = ["right", "wrong"].map(|key| {
+        shell(&format!("ALLRING_SWITCH={address} ALLRING_SWITCH_KEY={key} $A doctor --json"))
+            .output()
+    });
+    let pid = rustix::process::Pid::from_child(&switch);
+    rustix::process::kill_process(pid, rustix::process::Signal::TERM).unwrap();
+    switch.wait().unwrap();
+    let [right, wrong] = outputs.map(|output| Report::read(&output.unwrap()));
+    right.expect("ok", "switch", "right result");
+    wrong.expect("error", "switch", "without the aggregator");
+}
+
+#[test]
+fn under_a_launcher_rank_0_reports_for_all_and_links_are_measured() {
+    let rank = "[ $RANK = 2 ] && export ALLRING_ALGOO=ring; NCCL_HOSTID=node$((RANK / 2)) exec $A doctor --json";
+    let report = Report::of(&format!("NCCL_SOCKET_IFNAME=lo $A run -n 3 -- bash -c '{rank}'"));
+    assert_eq!(report.0["hosts"], json!(["node0", "node0", "node1"]));
+    report.expect("ok", "job", "3 rank(s) on 2 host(s)");
+    assert_eq!(report.expect("warning", "variables", "ALLRING_ALGOO")["ranks"], json!([2]));
+    assert_eq!(report.expect("ok", "shm", "right result")["ranks"], json!([0, 2]));
+    let links = report.0["links"].as_array().unwrap();
+    let routes: Vec<_> =
+        links.iter().map(|link| json!([link["ranks"], link["transport"]])).collect();
+    assert_eq!(routes, [json!([[0, 1], "shm"]), json!([[0, 2], "tcp"])]);
+    let positive = |link: &Value| {
+        ["latency_us", "bandwidth"].iter().all(|&field| link[field].as_f64() > Some(0.0))
+    };
+    assert!(links.iter().all(positive), "{links:?}");
+}
+
+#[test]
+fn a_rank_that_never_comes_is_named() {
+    let rank = "[ $RANK = 1 ] || exec $A doctor --json --timeout 1";
+    Report::of(&format!("$A run -n 2 -- bash -c '{rank}'")).expect("error", "job", "rank 1");
+}
+
+fn limit_rate(host: &Namespace, rate: &str) {
+    let mut command =
+        shell(&format!("tc qdisc add dev eth0 root tbf rate {rate} burst 32k latency 200ms"));
+    host.admit(&mut command);
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+}
+
+#[test]
+#[ignore = "needs root, ip and tc"]
+fn a_host_on_a_slow_link_is_pointed_out() {
+    let network = Network::new(4);
+    let start = |(rank, host): (usize, &Namespace)| {
+        limit_rate(host, if rank == 2 { "10mbit" } else { "200mbit" });
+        let mut command = shell(&format!(
+            "RANK={rank} WORLD_SIZE=4 NCCL_HOSTID=node{rank} NCCL_COMM_ID={}:29500 ALLRING_JOB_KEY=key $A doctor --json",
+            Network::address(0)
+        ));
+        host.admit(&mut command);
+        command.spawn().unwrap()
+    };
+    let ranks: Vec<_> = network.hosts.iter().enumerate().map(start).collect();
+    let outputs: Vec<_> = ranks.into_iter().map(|rank| rank.wait_with_output().unwrap()).collect();
+    let report = Report::read(&outputs[0]);
+    assert_eq!(report.expect("warning", "links", "all 3 of its tcp links")["ranks"], json!([2]));
+    assert_eq!(report.0["hosts"][2], "node2");
+    report.expect("ok", "network", "would use eth0 (10.77.0.1");
+    assert!(outputs[1..].iter().all(|output| output.status.success() && output.stdout.is_empty()));
+}

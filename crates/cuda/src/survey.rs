@@ -1,0 +1,68 @@
+//! What CUDA this machine has, found without making a context or compiling anything.
+
+use std::ffi::CStr;
+
+use allring_plan::Fault;
+use sys::CUdevice_attribute as Attribute;
+
+use crate::device_count;
+use crate::driver::{self, cu, sys};
+use crate::nvrtc::Nvrtc;
+
+pub struct GpuFacts {
+    pub name: String,
+    /// 90 for sm_90.
+    pub architecture: i32,
+    pub memory_bytes: usize,
+    /// The other GPUs whose memory this one cannot use.
+    pub out_of_reach: Vec<usize>,
+}
+
+pub fn has_driver() -> bool {
+    // SAFETY: only tries to load NVIDIA's library.
+    unsafe { sys::is_culib_present() }
+}
+
+/// The major and minor release of CUDA that the driver supports.
+pub fn driver_version() -> Result<(i32, i32), Fault> {
+    driver::load().map(|version| (version / 1000, version % 1000 / 10))
+}
+
+/// The major and minor release of the NVRTC that would be used with a driver of release `newest`.
+pub fn nvrtc_version(newest: i32) -> Result<(i32, i32), Fault> {
+    Nvrtc::find(newest)?.version()
+}
+
+/// The GPUs that this process sees, by ordinal.
+pub fn gpus() -> Result<Vec<GpuFacts>, Fault> {
+    let mut devices = vec![0; device_count()?];
+    for (ordinal, device) in devices.iter_mut().enumerate() {
+        // SAFETY: writes one handle.
+        unsafe { cu!(cuDeviceGet(device, ordinal as i32)) }?;
+    }
+    devices.iter().map(|&device| examine(device, &devices)).collect()
+}
+
+fn examine(device: sys::CUdevice, all: &[sys::CUdevice]) -> Result<GpuFacts, Fault> {
+    let (mut name, mut major, mut minor, mut memory_bytes) = ([0u8; 128], 0, 0, 0);
+    // SAFETY: each call writes the value that it is given room for.
+    unsafe {
+        cu!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device))?;
+        cu!(cuDeviceTotalMem_v2(&mut memory_bytes, device))?;
+        for (value, attribute) in [
+            (&mut major, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+            (&mut minor, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+        ] {
+            cu!(cuDeviceGetAttribute(value, attribute, device))?;
+        }
+    }
+    let mut out_of_reach = Vec::new();
+    for (ordinal, &peer) in all.iter().enumerate().filter(|(_, peer)| **peer != device) {
+        let mut reachable = 0;
+        // SAFETY: writes one integer.
+        unsafe { cu!(cuDeviceCanAccessPeer(&mut reachable, device, peer)) }?;
+        out_of_reach.extend((reachable == 0).then_some(ordinal));
+    }
+    let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
+    Ok(GpuFacts { name, architecture: 10 * major + minor, memory_bytes, out_of_reach })
+}
