@@ -9,15 +9,17 @@ allring's: above 1, allring is faster.
 import argparse
 import ctypes
 import fcntl
+import json
 import os
 import random
 import socket
 import statistics
 import struct
 import sys
+import tempfile
 from pathlib import Path
 
-from contenders import CONTENDERS, Case, Times
+from contenders import CONTENDERS, ROOT, Case, Times, output_of
 
 ODD_SIZES = (12, 1_004, 33_332, 1_000_004, 17_000_012, 130_000_004)
 
@@ -66,24 +68,43 @@ def print_table(case: Case, rounds: dict[str, list[Times]]) -> None:
     print(f"geometric mean of the ratios: {statistics.geometric_mean(ratios):.2f}\n", flush=True)
 
 
-def compare(case: Case, count: int) -> None:
+def plot(case: Case, rounds: dict[str, list[Times]], path: Path) -> None:
+    """Has `allring bench` draw each library's medians."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name, runs in rounds.items():
+            results = [
+                {"size": size, "type": case.data_type, "out_of_place": {"time_us": time}}
+                for size, time in zip(
+                    case.sizes, map(statistics.median, zip(*runs, strict=True)), strict=True
+                )
+            ]
+            run = {"version": 1, "collective": case.collective, "ranks": case.ranks}
+            Path(folder, f"{name}.json").write_text(json.dumps(run | {"results": results}))
+        command = [f"{ROOT}/target/release/allring", "bench", "--plot", str(path), "--overlay"]
+        output_of([*command, *(f"{folder}/{name}.json" for name in rounds)], dict(os.environ))
+
+
+def compare(case: Case, count: int) -> dict[str, list[Times]]:
     contenders = [contender for contender in CONTENDERS if contender.can_run(case)]
     rounds: dict[str, list[Times]] = {contender.name: [] for contender in contenders}
     for number in range(count):
         for contender in random.sample(contenders, len(contenders)):
             rounds[contender.name].append(contender.measure(case, check=number == 0))
-    print_table(case, rounds)
+    return rounds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)} (default: all)")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--plots", type=Path, metavar="FOLDER", help="draw CASE.svg there")
     options = parser.parse_args()
     if unknown := [name for name in options.cases if name not in CASES]:
         parser.error(f"there is no case {unknown[0]!r}")
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
+    if options.plots and not options.plots.is_dir():
+        parser.error(f"{options.plots} is not a folder")
 
     names = options.cases or list(CASES)
     for contender in CONTENDERS:
@@ -93,7 +114,10 @@ def main() -> None:
     leave_the_network()
     for name in names:
         print(f"{name}: microseconds, as medians of {options.rounds} rounds", flush=True)
-        compare(CASES[name], options.rounds)
+        rounds = compare(CASES[name], options.rounds)
+        print_table(CASES[name], rounds)
+        if options.plots:
+            plot(CASES[name], rounds, options.plots / f"{name}.svg")
 
 
 if __name__ == "__main__":

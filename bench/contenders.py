@@ -85,7 +85,7 @@ class Allring:
 class Gloo:
     """It is always in place, and always uses TCP."""
 
-    name = "gloo"
+    name = "Gloo"
     home = ROOT / "target/peers/gloo"
 
     def can_run(self, case: Case) -> bool:
@@ -112,6 +112,7 @@ class Mpi:
     """An MPI, and the variables that make it fastest in each setting."""
 
     name: str
+    folder: str
     packages: list[str]
     always: dict[str, str]
     tcp: dict[str, str]
@@ -120,7 +121,7 @@ class Mpi:
 
     @property
     def home(self) -> Path:
-        return ROOT / "target/peers" / self.name
+        return ROOT / "target/peers" / self.folder
 
     def environment(self, settings: dict[str, str]) -> dict[str, str]:
         paths = {
@@ -157,6 +158,7 @@ OFI_ON_LOOPBACK = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
 
 MPIS = [
     Mpi(
+        "Open MPI",
         "openmpi",
         ["openmpi"],
         always={
@@ -172,6 +174,7 @@ MPIS = [
         },
     ),
     Mpi(
+        "MPICH",
         "mpich",
         ["mpich"],
         always={"HYDRA_IFACE": "lo", "UCX_NET_DEVICES": "lo"},
@@ -183,6 +186,7 @@ MPIS = [
         own_cores={"HYDRA_BINDING": "core"},
     ),
     Mpi(
+        "Intel MPI",
         "impi",
         ["impi-rt", "impi-devel"],
         always={"I_MPI_ROOT": "{home}", "I_MPI_HYDRA_IFACE": "lo", "I_MPI_FABRICS": "shm"},

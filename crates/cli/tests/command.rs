@@ -176,3 +176,12 @@ fn asking_for_a_gpu_that_is_not_there_is_a_clear_error() {
         "{err}"
     );
 }
+
+#[test]
+fn a_low_limit_on_file_size_means_tcp_and_no_signal() {
+    let script = r#"ulimit -f 100; exec "$0" bench all-reduce -b 1M -e 1M -n 1"#;
+    let output =
+        Command::new("timeout").args(["120", "sh", "-c", script, ALLRING]).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    assert!(String::from_utf8_lossy(&output.stdout).contains("via tcp"), "{output:?}");
+}

@@ -11,9 +11,9 @@ use socket2::Socket;
 use crate::approach::Approach;
 use crate::card::Doors;
 use crate::connection::{Connection, listen, listen_on_some, local_address, unix_address};
-use crate::endpoint::shared_memory;
 use crate::fork::Private;
 use crate::secret::{Secret, random};
+use crate::shared_memory;
 use crate::wire::{Purpose, Reply, Request, decode, encode};
 use crate::{Candidates, Card, InterfaceFilter, MOST_ADDRESSES, Rendezvous, Ticket, rendezvous};
 

@@ -31,10 +31,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use address::{Candidates, InterfaceFilter, MOST_ADDRESSES, Venue, interface_speed, resolve};
 pub use bootstrap::{Application, Meeting};
 pub use card::Card;
-pub use endpoint::{
-    Count, Endpoint, Group, Medium, Parcel, Traced, Wait, Waiting, Watcher, shared_memory,
-};
-pub use mapping::Mapping;
+pub use endpoint::{Count, Endpoint, Group, Medium, Parcel, Traced, Wait, Waiting, Watcher};
+pub use mapping::{Mapping, shared_memory};
 pub use rendezvous::Rendezvous;
 pub use reservation::Reservation;
 pub use ticket::Ticket;

@@ -1,10 +1,23 @@
 //! A memfd that several ranks map.
 
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
-use rustix::fs::{SealFlags, fcntl_add_seals, fstat, ftruncate};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fstat, ftruncate, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::process::{Resource, getrlimit};
+
+/// No link's memory is larger.
+const MOST_BYTES: u64 = 8 << 20;
+
+/// An empty memfd.
+pub fn shared_memory() -> io::Result<OwnedFd> {
+    // Growing a file past this limit would end the process with a signal.
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < MOST_BYTES) {
+        return Err(io::Error::other("the limit on file size (ulimit -f) is under 8 MiB"));
+    }
+    Ok(memfd_create("allring", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?)
+}
 
 pub struct Mapping {
     base: *mut u8,

@@ -26,7 +26,6 @@ pub use elections::Count;
 pub use group::Group;
 use group::Health;
 use mio::Waker;
-use rustix::fs::{MemfdFlags, memfd_create};
 use service::Service;
 pub use tracing::Traced;
 pub use wait::{Wait, Waiting};
@@ -58,11 +57,6 @@ pub struct Parcel {
 pub trait Watcher: Send + Sync {
     /// Must not block.
     fn look(&self);
-}
-
-/// An empty memfd.
-pub fn shared_memory() -> io::Result<OwnedFd> {
-    Ok(memfd_create("allring", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?)
 }
 
 /// Ranks here are in the endpoint's numbering.

@@ -14,13 +14,13 @@ use super::elections::Elections;
 use super::inquest::{self, REVIEW_EVERY};
 use super::paths::Paths;
 use super::reception::Reception;
-use super::{Command, LinkKey, LinkState, Medium, Parcel, Shared, Watcher, shared_memory};
+use super::{Command, LinkKey, LinkState, Medium, Parcel, Shared, Watcher};
 use crate::connection::{Frame, unix_address};
 use crate::fork::Private;
 use crate::membership::{Effect, Membership};
 use crate::switchboard::{Event, Line, Switchboard, is_exhaustion};
 use crate::wire::{Cause, Departure, Fact, Note, Purpose, Verdict, decode, encode};
-use crate::{Mapping, lock};
+use crate::{Mapping, lock, shared_memory};
 
 const WATCH_EVERY: Duration = Duration::from_millis(10);
 const REDIAL_AFTER: Duration = Duration::from_millis(20);
