@@ -115,10 +115,8 @@ impl Communicator {
         };
         if let Ok(Some(core)) = self.core_if_made(Origin::caller("the communicator")) {
             let group = &core.member.group;
-            let calls = Lane::RECORDED
-                .into_iter()
-                .flat_map(|lane| group.recorder(lane).recent(CALLS_LISTED));
-            health.recent_calls = calls.map(|call| call.to_string()).collect();
+            health.recent_calls =
+                group.recent_calls(CALLS_LISTED).iter().map(ToString::to_string).collect();
             health.straggler =
                 group.straggler().map(|late| Straggler { rank: late.rank, delay: late.delay });
             health.stalls = group.describe_stalls();

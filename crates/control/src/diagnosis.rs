@@ -29,7 +29,8 @@ pub enum End {
     Unanswered,
     /// It waits for nobody. The text follows its name.
     Elsewhere(String),
-    Cycle,
+    /// The hops from this wait on are a cycle, and those before it only lead there.
+    Cycle(u64),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,10 +44,10 @@ impl Trail {
     #[must_use]
     pub fn behind(mut self, hop: Hop) -> Self {
         if hop.awaited == Some(hop.rank) {
-            self = Self { hops: Vec::new(), end: End::Cycle };
+            self = Self { hops: Vec::new(), end: End::Cycle(hop.wait) };
         } else if let Some(again) = self.hops.iter().position(|other| other.wait == hop.wait) {
             self.hops.truncate(again);
-            self.end = End::Cycle;
+            self.end = End::Cycle(hop.wait);
         }
         self.hops.insert(0, hop);
         if self.hops.len() > MOST_HOPS {
@@ -55,24 +56,25 @@ impl Trail {
         self
     }
 
+    pub fn is_cycle(&self) -> bool {
+        matches!(self.end, End::Cycle(_))
+    }
+
     /// The ranks at fault, in the numbering of the first hop: those on a cycle, or else the last on the
     /// trail.
     pub fn culprits(&self) -> Vec<Rank> {
         let ours = |hop: &&Hop| hop.communicator == self.hops[0].communicator;
-        let mut culprits: Vec<_> = match self.end {
-            End::Cycle => {
-                let ends = |hop: &Hop| [hop.rank].into_iter().chain(hop.awaited);
-                self.hops.iter().filter(ours).flat_map(ends).collect()
+        let ends = |hop: &Hop| [hop.rank].into_iter().chain(hop.awaited);
+        let cycle = match self.end {
+            End::Cycle(first) => {
+                &self.hops[self.hops.iter().position(|hop| hop.wait == first).unwrap_or(0)..]
             }
-            _ => self
-                .hops
-                .iter()
-                .rev()
-                .filter(ours)
-                .find_map(|hop| hop.awaited)
-                .into_iter()
-                .collect(),
+            _ => &[],
         };
+        let mut culprits: Vec<_> = cycle.iter().filter(ours).flat_map(ends).collect();
+        if culprits.is_empty() {
+            culprits.extend(self.hops.iter().rev().filter(ours).find_map(|hop| hop.awaited));
+        }
         culprits.sort_unstable();
         culprits.dedup();
         culprits
@@ -102,6 +104,7 @@ impl Trail {
 #[derive(Debug)]
 pub struct Diagnosis {
     pub culprits: Vec<Rank>,
+    pub cyclic: bool,
     /// Whether threads block each other in a cycle.
     pub deadlocked: bool,
     /// Follows the word "waiting".
@@ -112,10 +115,10 @@ impl Diagnosis {
     /// `trails` has one for each awaited peer.
     pub fn of(trails: &[Trail]) -> Self {
         const TOLD: usize = 4;
-        if let Some(cycle) = trails.iter().find(|trail| trail.end == End::Cycle) {
+        if let Some(cycle) = trails.iter().find(|trail| trail.is_cycle()) {
             let deadlocked = cycle.hops.iter().all(|hop| !hop.on_stream);
             let text = format!("in a cycle: {}", cycle.story());
-            return Self { culprits: cycle.culprits(), deadlocked, text };
+            return Self { culprits: cycle.culprits(), cyclic: true, deadlocked, text };
         }
         let mut culprits: Vec<_> = trails.iter().flat_map(Trail::culprits).collect();
         culprits.sort_unstable();
@@ -125,7 +128,7 @@ impl Diagnosis {
             true => "for any rank".into(),
             false => format!("for {}: {}", name_ranks(&culprits), stories.join("; ")),
         };
-        Self { culprits, deadlocked: false, text }
+        Self { culprits, cyclic: false, deadlocked: false, text }
     }
 }
 

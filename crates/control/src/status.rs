@@ -114,12 +114,12 @@ pub struct Query {
 pub struct Report {
     /// In the job.
     pub rank: Rank,
-    pub groups: Vec<Standing>,
+    pub groups: Vec<View>,
 }
 
 /// One rank's view of one communicator, in that communicator's numbering.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Standing {
+pub struct View {
     pub id: GroupId,
     pub label: u32,
     pub description: Description,
@@ -133,6 +133,7 @@ pub struct Standing {
     pub last: Option<Entry>,
     /// If the query asked for them: oldest first, for each of `Lane::RECORDED`.
     pub calls: Vec<Entry>,
+    /// Those that hold something up come first.
     pub stalls: Vec<StallReport>,
 }
 
@@ -150,10 +151,12 @@ pub struct StallReport {
     pub waited: Duration,
     /// Empty for any rank.
     pub awaited: Vec<Rank>,
-    /// Whether a thread or a stream can do nothing else meanwhile.
-    pub blocking: bool,
+    /// False for a send or receive that nobody waits for yet.
+    pub holds_up: bool,
     /// Where the waits end, or who is on their cycle.
     pub culprits: Vec<Rank>,
+    pub cyclic: bool,
+    /// Whether the cycle blocks threads, and not only streams or requests.
     pub deadlocked: bool,
     pub explanation: String,
 }

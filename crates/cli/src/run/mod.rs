@@ -4,7 +4,6 @@ mod output;
 mod rank;
 
 use std::ffi::OsString;
-use std::fs::File;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -65,9 +64,7 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode, Failure> {
 fn start_trace(path: &Path) -> Result<PathBuf, Failure> {
     let path = std::path::absolute(path)?;
     path.to_str().ok_or("the path is not valid UTF-8")?;
-    TraceFile::open(&path)?;
-    File::create(&path)?;
-    TraceFile::open(&path)?;
+    TraceFile::start_afresh(&path)?;
     Ok(path)
 }
 

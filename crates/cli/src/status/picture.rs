@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use allring_control::status::{StallReport, Standing};
+use allring_control::status::{StallReport, View};
 use allring_control::wire::Departure;
 use allring_plan::{Keyword, Rank};
 use serde::Serialize;
@@ -21,13 +21,14 @@ pub(super) struct Picture {
 #[derive(Serialize)]
 pub(super) struct Communicator {
     pub id: String,
-    /// The id of the communicator that it descends from.
+    /// The id of the communicator that init made.
     pub job: String,
     pub name: Option<String>,
     pub failure: Option<String>,
-    /// The ranks at which all waiting ends, or those in a deadlock.
+    /// The ranks at which all waiting ends, or those that wait in a cycle.
     pub culprits: BTreeSet<Rank>,
     pub deadlock: bool,
+    pub explanation: Option<String>,
     pub straggler: Option<Straggler>,
     pub ranks: Vec<Member>,
 }
@@ -41,7 +42,7 @@ pub(super) struct Straggler {
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub(super) enum State {
-    /// In no call that we know of.
+    /// In no collective or stalled call of this communicator.
     Idle,
     Calling,
     Waiting,
@@ -82,7 +83,7 @@ impl Picture {
 }
 
 /// Each rank's view of one communicator, by its rank in the job.
-type Views<'a> = BTreeMap<Rank, &'a Standing>;
+type Views<'a> = BTreeMap<Rank, &'a View>;
 
 fn communicators(job: &Job, with_calls: bool) -> Vec<Communicator> {
     let mut groups: BTreeMap<_, Views<'_>> = BTreeMap::new();
@@ -106,22 +107,24 @@ fn communicator(job: &Job, views: &Views<'_>, with_calls: bool) -> Communicator 
     };
     let ranks: Vec<_> = members.into_iter().enumerate().map(member).collect();
 
-    // A receive that nobody waits for holds up nothing.
-    let stalls = || views.values().flat_map(|view| &view.stalls).filter(|stall| stall.blocking);
-    let deadlock = stalls().any(|stall| stall.deadlocked);
+    let mut stalls: Vec<_> =
+        views.values().flat_map(|view| &view.stalls).filter(|stall| stall.holds_up).collect();
+    let cyclic = stalls.iter().any(|stall| stall.cyclic);
+    stalls.retain(|stall| stall.cyclic == cyclic);
     // Until its questions have gone all the way, a rank blames one that only waits in turn.
     let is_held_up =
         |rank: &Rank| ranks.get(*rank).is_some_and(|rank| rank.state == State::Waiting);
-    let blamed = stalls()
-        .filter(|stall| stall.deadlocked == deadlock)
-        .flat_map(|stall| stall.culprits.clone());
+    let blamed = stalls.iter().flat_map(|stall| stall.culprits.clone());
+    // The longest story has been followed furthest.
+    let story = stalls.iter().map(|stall| &stall.explanation).max_by_key(|story| story.len());
     Communicator {
         id: format!("{:08x}", any.map_or(job.label, |view| view.label)),
         job: format!("{:08x}", job.label),
         name: views.values().find_map(|view| view.description.name.clone()),
         failure: views.values().find_map(|view| view.failure.clone()),
-        culprits: blamed.filter(|rank| deadlock || !is_held_up(rank)).collect(),
-        deadlock,
+        culprits: blamed.filter(|rank| cyclic || !is_held_up(rank)).collect(),
+        deadlock: stalls.iter().any(|stall| stall.deadlocked),
+        explanation: story.cloned(),
         straggler: straggler(views),
         ranks,
     }
@@ -136,16 +139,10 @@ fn straggler(views: &Views<'_>) -> Option<Straggler> {
     Some(Straggler { rank: median.rank, delay_ms: median.delay.as_secs_f64() * 1e3 })
 }
 
-fn member(
-    job: &Job,
-    rank: Rank,
-    in_job: Rank,
-    view: Option<&Standing>,
-    with_calls: bool,
-) -> Member {
+fn member(job: &Job, rank: Rank, in_job: Rank, view: Option<&View>, with_calls: bool) -> Member {
     let place = job.roll.get(in_job);
     let stalls = view.map_or(&[][..], |view| &view.stalls);
-    let blocked = stalls.iter().find(|stall| stall.blocking);
+    let blocked = stalls.iter().find(|stall| stall.holds_up);
     let running = view.and_then(|view| view.running);
     let state = match place.and_then(|place| place.departure) {
         _ if blocked.is_some() => State::Waiting,

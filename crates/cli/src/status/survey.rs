@@ -66,11 +66,13 @@ fn visit(doors: &[Door], query: Query) -> Option<Job> {
             match waiting[index].receive() {
                 Ok(None) => {}
                 Ok(Some(frame)) => {
-                    let mut job: Job = job?;
-                    job.roll =
-                        decode(&frame.bytes).ok().filter(|roll: &Roll| roll.len() == job.size)?;
-                    collect(&mut job, waiting.swap_remove(index), query);
-                    return Some(job);
+                    let found = job.as_mut()?;
+                    found.roll =
+                        decode(&frame.bytes).ok().filter(|roll: &Roll| roll.len() == found.size)?;
+                    if collect(found, waiting.remove(index), query).is_ok() {
+                        return job;
+                    }
+                    found.reports.clear();
                 }
                 Err(_) => drop(waiting.remove(index)),
             }
@@ -81,21 +83,21 @@ fn visit(doors: &[Door], query: Query) -> Option<Job> {
     }
 }
 
-fn collect(job: &mut Job, mut connection: Connection, query: Query) {
+/// Fails if the rank that we ask ends meanwhile.
+fn collect(job: &mut Job, mut connection: Connection, query: Query) -> io::Result<()> {
     connection.send(&encode(&query), None);
     let mut heard = Instant::now();
     let is_due = |job: &Job, rank| {
         job.roll[rank as Rank].departure.is_none() && !job.reports.contains_key(&rank)
     };
     while heard.elapsed() < PATIENCE && (0..job.size).any(|rank| is_due(job, rank)) {
-        match connection.receive() {
-            Ok(None) => connection.wait(HEAD_START),
-            Ok(Some(frame)) => {
-                job.reports
-                    .extend(decode(&frame.bytes).ok().map(|report: Report| (report.rank, report)));
-                heard = Instant::now();
-            }
-            Err(_) => return,
-        }
+        let Some(frame) = connection.receive()? else {
+            connection.wait(HEAD_START);
+            continue;
+        };
+        let report: Report = decode(&frame.bytes)?;
+        job.reports.insert(report.rank, report);
+        heard = Instant::now();
     }
+    Ok(())
 }

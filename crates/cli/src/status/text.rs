@@ -51,12 +51,8 @@ impl Communicator {
             let culprits = name_ranks(&Vec::from_iter(self.culprits.clone()));
             let verdict = if self.deadlock { "Deadlock between" } else { "Held up by" };
             findings.push(format!("{verdict} {culprits}"));
-            // The longest story has been followed furthest.
-            let stories =
-                self.ranks.iter().flat_map(|rank| &rank.waits).map(|wait| &wait.explanation);
-            findings
-                .extend(stories.max_by_key(|story| story.len()).map(|story| format!("  {story}")));
         }
+        findings.extend(self.explanation.clone());
         findings.extend(self.straggler.iter().map(|late| {
             format!("Rank {} is habitually late, by {:.0} ms", late.rank, late.delay_ms)
         }));
@@ -76,7 +72,7 @@ impl Member {
 
     fn doing(&self) -> String {
         let call = self.current_call.as_deref().unwrap_or_default();
-        match (self.state, self.waits.iter().find(|wait| wait.call == call)) {
+        match (self.state, self.waits.first().filter(|wait| wait.call == call)) {
             (_, Some(wait)) => {
                 let whom =
                     if wait.ranks.is_empty() { "any rank".into() } else { name_ranks(&wait.ranks) };
@@ -84,8 +80,8 @@ impl Member {
             }
             (State::Calling | State::Waiting, _) => format!("in {call}"),
             (State::Idle, _) => match &self.last_call {
-                Some(last) => format!("idle, after {last}"),
-                None => "idle, before its first call".into(),
+                Some(last) => format!("idle here, after {last}"),
+                None => "idle here, before its first call".into(),
             },
             (State::Absent, _) => "has not made this communicator, or has dropped it".into(),
             (State::Silent, _) => "does not answer: stopped, frozen or cut off".into(),

@@ -51,9 +51,11 @@ fn get_stuck(comm: &allring::Communicator) {
 #[test]
 fn a_stuck_job_names_the_rank_that_everybody_waits_for() {
     in_each_rank(get_stuck);
+    let call = "#2 all-reduce(100000 x f32, sum)";
     let job = Job::start(4, &[]);
     let found = status_when(&job, |found| {
-        has_states(&found[0], &["waiting", "waiting", "idle", "waiting"])
+        column(&found[0], "current_call") == json!([call, call, null, call])
+            && has_states(&found[0], &["waiting", "waiting", "idle", "waiting"])
     });
     let [world] = &found.as_array().unwrap()[..] else { panic!("{found}") };
     assert_eq!((&world["culprits"], &world["deadlock"]), (&json!([2]), &json!(false)));
@@ -61,14 +63,12 @@ fn a_stuck_job_names_the_rank_that_everybody_waits_for() {
     assert_eq!(column(world, "pid"), json!(job.pids));
     assert_eq!(column(world, "host"), json!(vec![allring_log::host_name(); 4]));
     assert_eq!(column(world, "transports"), json!(vec![["shm"]; 4]));
-    let call = "#2 all-reduce(100000 x f32, sum)";
-    assert_eq!(column(world, "current_call"), json!([call, call, null, call]));
     assert_eq!(world["ranks"][2]["last_call"], "#1 barrier");
     assert_eq!(world["ranks"][3]["recent_calls"], json!(["#1 barrier", call]));
 
     let text = status(&job, &[]);
     assert!(
-        text.contains("Held up by rank 2") && text.contains("idle, after #1 barrier"),
+        text.contains("Held up by rank 2") && text.contains("idle here, after #1 barrier"),
         "{text}"
     );
     assert!(!text.contains('\x1b') && text.contains("<c>\\n"), "{text}");
@@ -78,7 +78,10 @@ fn a_stuck_job_names_the_rank_that_everybody_waits_for() {
 fn frozen_and_dead_ranks_hide_nobody_else() {
     in_each_rank(get_stuck);
     let job = Job::start(4, &[]);
-    status_when(&job, |found| found[0]["culprits"] == json!([2]));
+    status_when(&job, |found| {
+        has_states(&found[0], &["waiting", "waiting", "idle", "waiting"])
+            && found[0]["ranks"][2]["last_call"] == "#1 barrier"
+    });
     // Rank 0's door is the first to be tried.
     job.signal(0, Signal::STOP);
     status_when(&job, |found| has_states(&found[0], &["silent", "waiting", "idle", "waiting"]));
@@ -90,7 +93,8 @@ fn frozen_and_dead_ranks_hide_nobody_else() {
 #[test]
 fn a_failure_is_shown_with_the_rank_that_died() {
     in_each_rank(|comm| {
-        comm.barrier().unwrap();
+        // The death may come before another rank has left it.
+        let _ = comm.barrier();
         // `allring run` would end a job in which it saw a rank fail.
         if comm.rank() == 1 {
             // SAFETY: ends the process, without the goodbye that `exit` would say.
@@ -121,6 +125,23 @@ fn a_deadlock_within_a_split_is_shown_in_its_own_numbers() {
     assert_eq!((&half["culprits"], &half["job"]), (&json!([0, 1]), &found[0]["id"]));
     assert_eq!(column(&half, "pid"), json!([job.pids[1], job.pids[3]]));
     assert_eq!(found[0]["culprits"], json!([]));
+}
+
+#[test]
+fn a_rank_that_only_waits_for_a_deadlock_is_not_part_of_it() {
+    in_each_rank(|comm| drop(comm.run(Call::receive(&mut [0u8], [1, 0, 0][comm.rank()], 7))));
+    let job = Job::start(3, &[]);
+    let sees_cycle = |found: &Value| found[0]["ranks"][2]["waits"].to_string().contains("cycle");
+    assert_eq!(status_when(&job, sees_cycle)[0]["culprits"], json!([0, 1]));
+}
+
+#[test]
+fn a_collective_that_nobody_waits_for_still_has_a_culprit() {
+    in_each_rank(|comm| {
+        let _request = (comm.rank() == 0).then(|| comm.start((), |()| Call::barrier()));
+        sleep(LIMIT);
+    });
+    status_when(&Job::start(2, &[]), |found| found[0]["culprits"] == json!([1]));
 }
 
 #[test]

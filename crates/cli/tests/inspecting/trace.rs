@@ -106,3 +106,15 @@ fn a_file_that_is_not_a_trace_is_refused_and_kept() {
         assert_eq!(fs::read(file.path()).unwrap(), b"precious");
     }
 }
+
+#[test]
+fn the_limit_on_file_size_ends_the_trace_and_not_the_job() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let script = r#"ulimit -f 8; exec "$0" bench all-reduce -e 8 -n 1000"#;
+    let mut command = Command::new("timeout");
+    command.args(["60", "sh", "-c", script, ALLRING]).env("ALLRING_TRACE", file.path());
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    assert!(String::from_utf8_lossy(&output.stderr).contains("ulimit -f"), "{output:?}");
+    assert!(events(file.path()).is_some());
+}

@@ -9,6 +9,7 @@ use super::{Command, Shared};
 use crate::lock;
 
 const PATIENCE: Duration = Duration::from_secs(1);
+const PATIENCE_FOR_TRACES: Duration = Duration::from_secs(60);
 
 /// With the process that opened each, since a forked child must not speak for its parent.
 static OPEN: Mutex<Vec<(u32, Weak<Shared>)>> = Mutex::new(Vec::new());
@@ -31,8 +32,9 @@ extern "C" fn say_goodbye() {
         .filter_map(|entry| entry.1.upgrade())
         .collect();
     ours.iter().for_each(|shared| shared.command(Command::Leave));
-    let start = Instant::now();
-    while !ours.iter().all(|shared| shared.left.load(Acquire)) && start.elapsed() < PATIENCE {
+    let tracing = ours.iter().any(|shared| shared.tracer.is_some());
+    let (start, patience) = (Instant::now(), if tracing { PATIENCE_FOR_TRACES } else { PATIENCE });
+    while !ours.iter().all(|shared| shared.left.load(Acquire)) && start.elapsed() < patience {
         std::thread::sleep(Duration::from_micros(200));
     }
 }

@@ -89,7 +89,7 @@ fn elsewhere(shared: &Shared, text: &str) -> Trail {
 
 fn first_trail(stall: &Stall) -> Trail {
     let mut trails = stall.trails();
-    trails.swap_remove(trails.iter().position(|trail| trail.end == End::Cycle).unwrap_or(0))
+    trails.swap_remove(trails.iter().position(|trail| trail.is_cycle()).unwrap_or(0))
 }
 
 /// A stall that keeps this rank from making other calls. Where a process has several ranks, those with

@@ -9,6 +9,7 @@ mod group;
 mod inquest;
 mod paths;
 mod reception;
+mod report;
 mod service;
 mod tracing;
 mod wait;

@@ -10,15 +10,14 @@ use allring_log::log;
 use allring_plan::Rank;
 use socket2::Socket;
 
-use super::{Group, Shared};
+use super::Shared;
 use crate::connection::{Connection, listen};
 use crate::fork::Private;
-use crate::lock;
 use crate::membership::Membership;
 use crate::secret::random;
-use crate::status::{Door, Query, Report, Roll, Standing, Whereabouts, own_users_process};
+use crate::status::{Door, Query, Report, Roll, Whereabouts, own_users_process};
 use crate::switchboard::Switchboard;
-use crate::wire::{Lane, Note, VERSION, decode, encode};
+use crate::wire::{Note, VERSION, decode, encode};
 
 /// Visitors and queries are forgotten after this long.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -67,7 +66,9 @@ impl Reception {
 
     /// Lets visitors in, and takes their queries.
     pub(super) fn attend(&mut self, board: &Switchboard, membership: &Membership) {
-        while let Some(Ok((socket, _))) = self.door.as_ref().map(|door| door.accept()) {
+        // Any user can knock, and must not keep this thread from its heartbeats.
+        for _ in 0..4 * MOST_VISITORS {
+            let Some(Ok((socket, _))) = self.door.as_ref().map(|door| door.accept()) else { break };
             if self.visitors.len() < MOST_VISITORS {
                 self.visitors.extend(self.greet(socket, board, membership).ok());
             }
@@ -122,8 +123,7 @@ impl Reception {
         self.askers.insert(id, (from, Instant::now()));
         let onward = membership.neighbours().filter(|&peer| Some(peer) != from);
         self.outbox.extend(onward.map(|peer| (peer, Note::Query { id, query })));
-        let groups = Group::all(&self.shared).iter().map(|group| group.standing(query)).collect();
-        self.pass_back(id, Report { rank: self.shared.rank, groups });
+        self.pass_back(id, self.shared.report(query));
     }
 
     pub(super) fn pass_back(&mut self, id: u64, report: Report) {
@@ -131,28 +131,6 @@ impl Reception {
             self.outbox.push((asker, Note::Report { id, report }));
         } else if let Some(visitor) = self.visitors.iter_mut().find(|visitor| visitor.id == id) {
             visitor.connection.send(&encode(&report), None);
-        }
-    }
-}
-
-impl Group {
-    fn standing(&self, query: Query) -> Standing {
-        let (members, most) = (&self.health.members, if query.calls { u64::MAX } else { 0 });
-        let everybody = members.iter().copied().eq(0..self.shared.cards.len());
-        Standing {
-            id: self.id,
-            label: self.label(),
-            description: lock(&self.health.description).clone(),
-            members: (!everybody).then(|| members.clone()),
-            failure: self.cause().map(|cause| cause.fault.text.clone()),
-            straggler: self.straggler(),
-            running: self.recorder(Lane::Collective).running(),
-            last: self.last_call(),
-            calls: Lane::RECORDED
-                .into_iter()
-                .flat_map(|lane| self.recorder(lane).recent(most))
-                .collect(),
-            stalls: self.own_stalls().map(|stall| stall.report()).collect(),
         }
     }
 }

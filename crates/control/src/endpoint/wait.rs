@@ -84,16 +84,22 @@ impl Stall {
         !self.lane.is_mail() && self.trails().iter().flat_map(|trail| &trail.hops).all(is_ours)
     }
 
+    pub(super) fn holds_up(&self) -> bool {
+        !self.lane.is_mail() || lock(&self.now).blocking
+    }
+
     pub(super) fn report(&self) -> StallReport {
         let Obstacle { awaited, blocking } = lock(&self.now).clone();
-        let Diagnosis { culprits, deadlocked, text } = self.diagnose();
+        let Diagnosis { culprits, cyclic, deadlocked, text } = self.diagnose();
+        let cyclic = cyclic && !self.is_within_one_collective();
         StallReport {
             call: self.call.clone(),
             waited: self.since.elapsed(),
             awaited,
-            blocking,
+            holds_up: self.holds_up(),
             culprits,
-            deadlocked: deadlocked && blocking && !self.is_within_one_collective(),
+            cyclic,
+            deadlocked: cyclic && deadlocked && blocking,
             explanation: format!("waiting {text}"),
         }
     }

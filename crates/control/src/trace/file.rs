@@ -7,6 +7,10 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
+use rustix::process::{Resource, getrlimit};
+
+use crate::fork::Private;
+
 /// The seconds of the Unix time that timestamps count from stand between the two.
 const HEADER: [&str; 2] = [
     r#"{"allring_trace_version":1,"epoch":"#,
@@ -16,13 +20,14 @@ const TRAILER: &[u8] = b"]}\n";
 
 /// Timestamps must be positive on hosts whose clocks are this far behind.
 const SKEW: Duration = Duration::from_secs(3600);
-/// A frozen rank may hold the lock.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// For the lock, which a frozen rank may hold.
+pub(super) const PATIENCE: Duration = Duration::from_secs(5);
 /// No line is longer.
 const TAIL: u64 = 4096;
 
 pub struct TraceFile {
-    file: File,
+    /// A forked child would keep the lock of a parent that is killed.
+    file: Private<File>,
     pub(super) epoch: SystemTime,
 }
 
@@ -34,34 +39,33 @@ impl TraceFile {
         if !file.metadata()?.is_file() {
             return Err(io::Error::other("it is not a plain file"));
         }
-        let seconds = locked(&file, || {
-            let mut start = [0; 64];
-            let len = file.read_at(&mut start, 0)?;
-            if len > 0 {
-                return read_epoch(&start[..len])
-                    .ok_or_else(|| io::Error::other("it exists, and is not a trace"));
-            }
-            let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-            let seconds = now.saturating_sub(SKEW).as_secs() as u32;
-            let header = format!("{}{seconds}{}", HEADER[0], HEADER[1]);
-            file.write_all_at(&[header.as_bytes(), TRAILER].concat(), 0).map(|()| seconds)
-        })?;
+        let file = Private::new(file);
+        let seconds = match read_epoch(&file)? {
+            Some(seconds) => seconds,
+            None => locked(&file, PATIENCE, || match read_epoch(&file)? {
+                Some(seconds) => Ok(seconds),
+                None if file.metadata()?.len() == 0 => write_header(&file),
+                None => Err(io::Error::other("it exists, and is not a trace")),
+            })?,
+        };
         Ok(Self { file, epoch: SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.into()) })
     }
 
+    /// As `open`, and drops the events that are there.
+    pub fn start_afresh(path: &Path) -> io::Result<()> {
+        let Self { file, .. } = Self::open(path)?;
+        locked(&file, PATIENCE, || write_header(&file).map(drop))
+    }
+
     /// Each line starts with a comma. `WouldBlock` means that nothing was written.
-    pub(super) fn append(&self, lines: &[u8]) -> io::Result<()> {
+    pub(super) fn append(&self, lines: &[u8], patience: Duration) -> io::Result<()> {
         if lines.is_empty() {
             return Ok(());
         }
-        locked(&self.file, || {
+        locked(&self.file, patience, || {
             let end = self.end_of_events()?;
-            let text = [lines, TRAILER].concat();
-            let write = |text: &[u8]| {
-                self.file.write_all_at(text, end).and(self.file.set_len(end + text.len() as u64))
-            };
             // A full disk must not spoil what is there.
-            write(&text).inspect_err(|_| drop(write(TRAILER)))
+            end_with(&self.file, end, lines).inspect_err(|_| drop(end_with(&self.file, end, b"")))
         })
     }
 
@@ -78,12 +82,36 @@ impl TraceFile {
     }
 }
 
-fn read_epoch(start: &[u8]) -> Option<u32> {
-    let rest = std::str::from_utf8(start).ok()?.strip_prefix(HEADER[0])?;
-    rest.split_once(',')?.0.parse().ok()
+/// Replaces everything from `start` on with `text` and the trailer.
+fn end_with(file: &File, start: u64, text: &[u8]) -> io::Result<()> {
+    let end = start + (text.len() + TRAILER.len()) as u64;
+    // Passing this limit would end the process with a signal.
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| end > limit) {
+        return Err(io::Error::other("it has reached the limit on file size (ulimit -f)"));
+    }
+    file.write_all_at(&[text, TRAILER].concat(), start)?;
+    file.set_len(end)
 }
 
-fn locked<T>(file: &File, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+/// Returns the epoch.
+fn write_header(file: &File) -> io::Result<u32> {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let seconds = now.saturating_sub(SKEW).as_secs() as u32;
+    end_with(file, 0, format!("{}{seconds}{}", HEADER[0], HEADER[1]).as_bytes()).map(|()| seconds)
+}
+
+fn read_epoch(file: &File) -> io::Result<Option<u32>> {
+    let mut start = [0; 64];
+    let len = file.read_at(&mut start, 0)?;
+    let start = String::from_utf8_lossy(&start[..len]);
+    Ok(start.strip_prefix(HEADER[0]).and_then(|rest| rest.split_once(',')?.0.parse().ok()))
+}
+
+fn locked<T>(
+    file: &File,
+    patience: Duration,
+    work: impl FnOnce() -> io::Result<T>,
+) -> io::Result<T> {
     let start = Instant::now();
     loop {
         match file.try_lock() {
@@ -91,7 +119,7 @@ fn locked<T>(file: &File, work: impl FnOnce() -> io::Result<T>) -> io::Result<T>
                 let done = work();
                 return file.unlock().and(done);
             }
-            Err(TryLockError::WouldBlock) if start.elapsed() < PATIENCE => {
+            Err(TryLockError::WouldBlock) if start.elapsed() < patience => {
                 std::thread::sleep(Duration::from_millis(1) + start.elapsed() / 16)
             }
             Err(error) => return Err(error.into()),
@@ -107,9 +135,11 @@ mod tests {
     fn a_write_that_was_cut_short_is_mended_by_the_next() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let trace = TraceFile::open(file.path()).unwrap();
-        trace.append(b",{\"n\":1}\n,{\"n\":2,\"long\":\"enough to outlast the next\"}\n").unwrap();
+        trace
+            .append(b",{\"n\":1}\n,{\"n\":2,\"long\":\"enough to outlast the next\"}\n", PATIENCE)
+            .unwrap();
         trace.file.set_len(trace.file.metadata().unwrap().len() - 6).unwrap();
-        TraceFile::open(file.path()).unwrap().append(b",{\"n\":3}\n").unwrap();
+        TraceFile::open(file.path()).unwrap().append(b",{\"n\":3}\n", PATIENCE).unwrap();
         let json: serde_json::Value =
             serde_json::from_slice(&std::fs::read(file.path()).unwrap()).unwrap();
         assert_eq!(

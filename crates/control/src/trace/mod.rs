@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use allring_log::log;
 use allring_plan::{Algorithm, Rank, Signature};
+use file::PATIENCE;
 pub use file::TraceFile;
 use format::Formatter;
 
@@ -19,7 +20,9 @@ use crate::wire::Lane;
 use crate::{Card, lock};
 
 const WRITE_EVERY: Duration = Duration::from_millis(200);
-/// A rank's trace stops here, at about 60 MB.
+/// Events written at a time.
+const BATCH: usize = 10_000;
+/// An endpoint's trace stops here, at about 60 MB.
 const MOST_EVENTS: usize = 500_000;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -66,20 +69,26 @@ impl Tracer {
         let (journal, (keep_going, told)) = (Arc::<Mutex<Journal>>::default(), mpsc::channel());
         let (source, mut formatter) =
             (Arc::clone(&journal), Formatter::new(file.epoch, cards, rank));
-        let write = move || {
-            loop {
-                let last = told.recv_timeout(WRITE_EVERY) != Err(RecvTimeoutError::Timeout);
-                let events = std::mem::take(&mut lock(&source).unwritten);
-                events.into_iter().for_each(|event| formatter.add(event));
-                match file.append(&formatter.lines) {
+        let mut write = move || loop {
+            let last = told.recv_timeout(WRITE_EVERY) != Err(RecvTimeoutError::Timeout);
+            let mut events = std::mem::take(&mut lock(&source).unwritten).into_iter().peekable();
+            while events.peek().is_some() || !formatter.lines.is_empty() {
+                events.by_ref().take(BATCH).for_each(|event| formatter.add(event));
+                match file.append(&formatter.lines, if last { PATIENCE } else { WRITE_EVERY }) {
                     Ok(()) => formatter.lines.clear(),
-                    Err(error) if error.kind() == io::ErrorKind::WouldBlock && !last => {}
-                    Err(error) => return log!(Warn, Init, rank, "the trace stops here: {error}"),
-                }
-                if last {
-                    return;
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock && !last => {
+                        events.by_ref().for_each(|event| formatter.add(event));
+                        break;
+                    }
+                    Err(error) => return Err(error),
                 }
             }
+            if last {
+                return Ok(());
+            }
+        };
+        let write = move || {
+            write().unwrap_or_else(|error| log!(Warn, Init, rank, "the trace stops here: {error}"))
         };
         let thread = std::thread::Builder::new().name("allring-trace".into()).spawn(write)?;
         Ok(Self { journal, writer: Mutex::new(Some((keep_going, thread))) })
