@@ -74,7 +74,7 @@ for part; do
     fi ;;
     faults) if has torch; then python3 "$root/tests/clients/check_torch_faults.py" "$built/allring"; fi ;;
     jax) if has jax; then client jax_collectives; fi ;;
-    cupy) if has cupy; then client cupy_calls; client cupy_calls 8; fi ;;
+    cupy) if has cupy; then client cupy_calls; client cupy_calls 8; client max_ctas; fi ;;
     plugin) if has cupy; then python3 "$root/tests/clients/stock_nccl_plugin.py" "$built"; fi ;;
     *) echo "there is no part called $part" >&2; exit 2 ;;
   esac

@@ -32,6 +32,7 @@ pub struct Options {
     trace: Option<PathBuf>,
     cancel: Option<CancelToken>,
     cuda_device: Option<usize>,
+    max_cuda_blocks: Option<usize>,
     blocking: Option<bool>,
     hold_failed_streams: bool,
 }
@@ -135,6 +136,12 @@ impl Options {
         Self { cuda_device: Some(ordinal), ..self }
     }
 
+    /// The most blocks, and so multiprocessors, that a CUDA call takes (`NCCL_MAX_CTAS`). Ranks that work
+    /// together use the lowest of their limits. A group that both sends and receives takes at least two.
+    pub fn max_cuda_blocks(self, blocks: usize) -> Self {
+        Self { max_cuda_blocks: Some(blocks), ..self }
+    }
+
     /// With `false`, init returns at once and goes on in the background (`NCCL_COMM_BLOCKING`). See
     /// [`Communicator::state`](crate::Communicator::state).
     pub fn blocking(self, blocking: bool) -> Self {
@@ -181,6 +188,7 @@ impl Options {
         let launch_address = variable(&[Reservation::VARIABLE], resolve)?;
         let address = parsed(&self.address, &["ALLRING_COMM_ID", "NCCL_COMM_ID"], resolve)?;
         let streams = self.tcp_streams.map(|streams| streams.to_string());
+        let blocks = self.max_cuda_blocks.map(|blocks| blocks.to_string());
         let algorithm = or_variable(&self.algorithm, &["ALLRING_ALGO"], Algorithm::from_name)?;
         let switch = parsed(&self.switch, &["ALLRING_SWITCH"], resolve)?;
         if algorithm == Some(Algorithm::Switch) && switch.is_none() {
@@ -218,6 +226,8 @@ impl Options {
             trace: or_variable(&self.trace, &["ALLRING_TRACE"], str::parse)?,
             cancel: self.cancel.clone().unwrap_or_default(),
             cuda_device: self.cuda_device,
+            max_cuda_blocks: parsed(&blocks, &["ALLRING_MAX_CTAS", "NCCL_MAX_CTAS"], parse_blocks)?
+                .unwrap_or(usize::MAX),
             blocking: or_variable(
                 &self.blocking,
                 &["ALLRING_COMM_BLOCKING", "NCCL_COMM_BLOCKING"],
@@ -247,6 +257,7 @@ impl fmt::Debug for Options {
             .field("host_id", &self.host_id)
             .field("trace", &self.trace)
             .field("cuda_device", &self.cuda_device)
+            .field("max_cuda_blocks", &self.max_cuda_blocks)
             .field("blocking", &self.blocking)
             .field("hold_failed_streams", &self.hold_failed_streams)
             .finish_non_exhaustive()
@@ -277,6 +288,7 @@ pub(crate) struct Settings {
     pub trace: Option<PathBuf>,
     pub cancel: CancelToken,
     pub cuda_device: Option<usize>,
+    pub max_cuda_blocks: usize,
     pub blocking: bool,
     pub hold_failed_streams: bool,
 }
@@ -285,6 +297,10 @@ fn parse_streams(text: &str) -> Result<u8, String> {
     let streams =
         text.parse().ok().filter(|&streams| (1..=MOST_ADDRESSES).contains(&usize::from(streams)));
     streams.ok_or_else(|| format!("expected 1 to {MOST_ADDRESSES}"))
+}
+
+fn parse_blocks(text: &str) -> Result<usize, &'static str> {
+    text.parse().ok().filter(|&blocks| blocks > 0).ok_or("expected a whole number above zero")
 }
 
 fn parse_duration(text: &str) -> Result<Duration, &'static str> {
@@ -305,6 +321,13 @@ fn parse_duration(text: &str) -> Result<Duration, &'static str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_limit_of_no_blocks_is_refused() {
+        let resolve = |blocks| Options::new().max_cuda_blocks(blocks).resolve();
+        assert_eq!(resolve(7).map(|settings| settings.max_cuda_blocks), Ok(7));
+        assert!(resolve(0).is_err_and(|fault| fault.text.contains("MAX_CTAS")));
+    }
 
     #[test]
     fn durations_take_units_in_any_case() {

@@ -10,7 +10,8 @@ typedef long long i64;
 constexpr int MAX_RANKS = 4096;
 constexpr int MAX_PEERS = 16;
 constexpr int THREADS = 512;
-constexpr int HELLO_WORDS = 16;
+constexpr int WARP = 32;
+constexpr int HELLO_BYTES = 128;
 
 enum DataType : u32 { I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16, E4M3, E5M2, I16, U16 };
 enum Operator : u32 { SUM, PROD, MAX, MIN, AVG, PRE_MUL_SUM, AND, OR, XOR };
@@ -90,6 +91,22 @@ struct Piece {
   u64 bytes;
 };
 
+// A piece, cut into *chunks* that go to the blocks in turn. A *tile* is one chunk for each block.
+// The two ranks that handle a piece cut it alike.
+struct Cut {
+  char* start;
+  u64 bytes;
+  u32 chunk;
+  u32 padding;
+};
+
+// What a call has to do with one rank.
+struct Dealings {
+  char* arena;
+  Cut send;
+  Cut receive;
+};
+
 struct Call {
   Station station;  // The alarm is the one at the start of our arena, which peers can raise too.
   Signature signature;
@@ -101,15 +118,33 @@ struct Call {
   u32 protocol;
   u32 reachable;  // Whether peers can use our buffers, and we theirs.
   u32 pairwise;   // Whether each pair has its own count.
-  u32 element;    // Bytes.
-  u32 tiles;      // Enough for our longest piece.
+  u32 spreads;    // Whether a MOVE sends every rank the same.
+  u32 element_shift;
+  u32 line_shift;  // Enough bits to number the vectors of an inline chunk.
+  u32 tiles;       // Enough for our longest piece.
   u32 first_stage;
   u32 last_stage;
   u32 padding;
   Geometry geometry;
-  char* arenas[MAX_PEERS];
-  Piece send[MAX_PEERS];
-  Piece receive[MAX_PEERS];
+  Dealings each[MAX_PEERS];
+};
+
+struct Bell {
+  u16 tones[2];
+  u32 released;
+};
+
+// A rank's part of the board, in host memory that the ranks share.
+struct alignas(128) Seat {
+  u32 departed;
+  u32 rings;
+  Bell bells[MAX_PEERS];  // By the rank that rings.
+};
+
+struct Ringing {
+  Seat* seats;
+  u32 rank;
+  u32 ranks;
 };
 
 constexpr int PIPE_SLOTS = 4;
@@ -137,7 +172,8 @@ struct Transfer {
   u32 peer;
   u32 slot_bytes;
   u32 relayed;
-  u64 route;  // Transfers in one direction with one peer share blocks, and go in order.
+  u32 pipes;  // How many the pair has.
+  u32 route;  // Transfers in one direction with one peer share blocks, and go in order.
 };
 
 struct Transfers {
@@ -182,7 +218,7 @@ struct alignas(128) RelayDesk {
 
 static_assert(sizeof(Status) == STATUS_BYTES && sizeof(Call) == CALL_BYTES &&
                   sizeof(Pipe) == PIPE_BYTES && sizeof(Transfers) == TRANSFERS_BYTES &&
-                  sizeof(RelayDesk) == RELAY_DESK_BYTES,
+                  sizeof(RelayDesk) == RELAY_DESK_BYTES && sizeof(Seat) == SEAT_BYTES,
               "src/abi.rs differs");
 
 __device__ inline DataType type_of(const Signature& call) {

@@ -21,6 +21,10 @@ __device__ inline u64 load_acquire(const u64* at) {
   return value;
 }
 
+__device__ inline void store_relaxed(u16* at, u16 value) {
+  asm volatile("st.relaxed.sys.global.u16 [%0], %1;" ::"l"(at), "h"(value) : "memory");
+}
+
 __device__ inline void store_relaxed(u32* at, u32 value) {
   asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(at), "r"(value) : "memory");
 }
@@ -39,6 +43,15 @@ __device__ inline ulonglong2 load_relaxed(const ulonglong2* at) {
   return pair;
 }
 
+__device__ inline ulonglong2 load_acquire(const ulonglong2* at) {
+  ulonglong2 pair;
+  asm volatile("ld.acquire.sys.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(pair.x), "=l"(pair.y)
+               : "l"(at)
+               : "memory");
+  return pair;
+}
+
 __device__ inline void store_relaxed(ulonglong2* at, u64 first, u64 second) {
   asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(at), "l"(first), "l"(second)
                : "memory");
@@ -50,6 +63,28 @@ __device__ inline void fence() { asm volatile("fence.acq_rel.sys;" ::: "memory")
 
 // Also keeps an earlier store ahead of a later load.
 __device__ inline void full_fence() { asm volatile("fence.sc.sys;" ::: "memory"); }
+
+// A kernel that is launched to overlap the one before it may touch no memory before this.
+__device__ inline void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets such a kernel start, once every block has said so.
+__device__ inline void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// `threadIdx.x`, read afresh. Otherwise the compiler works out all that depends on it in advance,
+// and keeps that in the registers that the loads in flight need.
+__device__ inline u32 thread_index() {
+  u32 index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
 
 __device__ inline u64 nanoseconds() {
   u64 time;
@@ -104,32 +139,95 @@ __device__ inline void store_vector(char* at, uint4 vector, u64 left) {
 // Loads that a thread keeps in flight, which is what hides the latency of memory.
 constexpr int IN_FLIGHT = 8;
 
-// A user's data is seen once, so it is marked to leave the cache before the staging does.
+// Accesses to aligned vectors that pass by the L1. *Fleeting* ones are marked to leave the L2
+// first, which is for a user's data beside staging: it is seen once, and the staging should stay.
+struct Access {
+  bool hinted = false;
+  u64 policy = 0;
+
+  Access() = default;
+
+  __device__ explicit Access(bool fleeting) {
+#if __CUDA_ARCH__ >= 800
+    u64 first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+    hinted = true, policy = fleeting ? first : normal;
+#endif
+  }
+
+  __device__ uint4 load(const char* at) const {
+    if (!hinted) return __ldcg((const uint4*)at);
+    uint4 data = {};
+#if __CUDA_ARCH__ >= 800
+    asm volatile("ld.global.cg.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(data.x), "=r"(data.y), "=r"(data.z), "=r"(data.w)
+                 : "l"(at), "l"(policy)
+                 : "memory");
+#endif
+    return data;
+  }
+
+  __device__ void store(char* at, uint4 data) const {
+    if (!hinted) return __stcg((uint4*)at, data);
+#if __CUDA_ARCH__ >= 800
+    asm volatile("st.global.cg.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(at),
+                 "r"(data.x), "r"(data.y), "r"(data.z), "r"(data.w), "l"(policy)
+                 : "memory");
+#endif
+  }
+};
+
+// A warp copies a *batch* at a time, which has a row for each load in flight.
+constexpr u32 ROW = WARP * VECTOR, BATCH = IN_FLIGHT * ROW, WARPS = THREADS / WARP;
+
+__device__ inline u32 batches(u32 bytes) { return (bytes + BATCH - 1) / BATCH; }
+
+// Copies whole vectors to each of `count` places. The warps take batches in turn, from warp `turn`.
+template <class Place>
+__device__ inline void copy_vectors(Place place, u32 count, const char* from, u32 bytes, u32 turn,
+                                    Access reading, Access writing) {
+  const auto copy_batch = [&](u32 at, u32 left) {
+    uint4 held[IN_FLIGHT];
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; i++)
+      held[i] = i * ROW < left ? reading.load(from + at + i * ROW) : uint4{};
+#pragma unroll 1
+    for (u32 index = 0; index < count; index++) {
+      char* to = place(index) + at;
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; i++)
+        if (i * ROW < left) writing.store(to + i * ROW, held[i]);
+    }
+  };
+  const u32 thread = thread_index();
+  u32 at = (thread / WARP - turn) % WARPS * BATCH + thread % WARP * VECTOR;
+#pragma unroll 1
+  for (; at + BATCH - ROW < bytes; at += WARPS * BATCH) copy_batch(at, BATCH);
+  if (at < bytes) copy_batch(at, min(bytes - at, BATCH - ROW));
+}
+
+__device__ __noinline__ void copy_ragged(char* to, const char* from, u32 done, u32 bytes) {
+#pragma unroll 1
+  for (u32 at = done + threadIdx.x * VECTOR; at < bytes; at += THREADS * VECTOR)
+    store_vector(to + at, load_vector(from + at, bytes - at), bytes - at);
+}
+
 enum Route { FROM_STAGING, TO_STAGING, NEITHER };
 
+// Short copies that start at different turns run side by side.
+template <Route route>
+__device__ inline void copy_in_turn(char* to, const char* from, u32 bytes, u32 turn) {
+  const u32 whole = (u32((u64)to) | u32((u64)from)) % VECTOR == 0 ? bytes / VECTOR * VECTOR : 0;
+  copy_vectors([&](u32) { return to; }, 1, from, whole, turn,
+               route == TO_STAGING ? Access(true) : Access(),
+               route == FROM_STAGING ? Access(true) : Access());
+  if (whole < bytes) copy_ragged(to, from, whole, bytes);
+}
+
 template <Route route = NEITHER>
-__device__ __noinline__ void copy(char* to, const char* from, u64 bytes) {
-  u64 done = 0;
-  if (is_aligned(to) && is_aligned(from)) {
-    const u64 vectors = bytes / VECTOR;
-    for (u64 first = threadIdx.x; first < vectors; first += IN_FLIGHT * THREADS) {
-      const u32 left = min(vectors - first, u64(IN_FLIGHT * THREADS));
-      uint4 held[IN_FLIGHT];
-#pragma unroll
-      for (int i = 0; i < IN_FLIGHT; i++) {
-        const uint4* at = (const uint4*)from + first + i * THREADS;
-        held[i] = i * THREADS >= left ? uint4{} : route == TO_STAGING ? __ldcs(at) : __ldcg(at);
-      }
-#pragma unroll
-      for (int i = 0; i < IN_FLIGHT; i++) {
-        uint4* at = (uint4*)to + first + i * THREADS;
-        if (i * THREADS < left) route == FROM_STAGING ? __stcs(at, held[i]) : __stcg(at, held[i]);
-      }
-    }
-    done = vectors * VECTOR;
-  }
-  for (u64 at = done + threadIdx.x * VECTOR; at < bytes; at += THREADS * VECTOR)
-    store_vector(to + at, load_vector(from + at, bytes - at), bytes - at);
+__device__ __noinline__ void copy(char* to, const char* from, u32 bytes, u32 turn = 0) {
+  copy_in_turn<route>(to, from, bytes, turn);
 }
 
 // All ones is NaN in every float type.
@@ -148,7 +246,7 @@ __device__ inline Piece window(Piece piece, u64 offset, u64 most) {
 __device__ inline Piece stripe(Piece piece, u32 index, u32 count) {
   constexpr u64 GRAIN = 128;
   const u64 grains = (piece.bytes + GRAIN - 1) / GRAIN;
-  // Dividing 64 bits is slow enough to show in a small call.
+  // Dividing 64 bits is slow enough to show in a small message.
   const u64 each = grains >> 31 ? (grains + count - 1) / count : (u32(grains) + count - 1) / count;
   return window(piece, index * each * GRAIN, each * GRAIN);
 }

@@ -4,12 +4,38 @@
 #include "memory.cuh"
 #include "numbers.cuh"
 
-// In shared memory. A sink may be a source too.
+// What a block is to reduce. A sink may be a source too.
 struct Reduction {
+  // Chunks of `chunk` bytes, `stride` apart from `offset` on, as far as `end`.
+  u64 offset, end;
+  u32 chunk, stride;
+  Signature call;
+  u32 ranks, sink_count;
+  u32 own;        // Our rank.
+  bool fleeting;  // Whether our source and the first sink are.
+  bool aligned;
   const char* sources[MAX_PEERS];
   char* sinks[MAX_PEERS];
   u64 scalars[MAX_PEERS];
+
+  __device__ void begin(const Signature& signature, u32 rank, u32 size, bool shares) {
+    call = signature, own = rank, ranks = size, sink_count = shares ? size : 1;
+  }
+
+  __device__ void set_chunks(u64 from, u64 to, u32 bytes, u32 blocks, bool are_fleeting) {
+    offset = from, end = to, chunk = bytes, stride = bytes * blocks, fleeting = are_fleeting;
+  }
+
+  // For a whole warp, of which a lane for each rank has that rank's source and one of the sinks.
+  __device__ void set_places(u32 lane, const char* source, u32 sink_index, char* sink) {
+    if (lane < ranks) sources[lane] = source, sinks[sink_index] = sink;
+    const bool all = __all_sync(
+        ~0u, lane >= ranks || is_aligned(source) && (sink_index >= sink_count || is_aligned(sink)));
+    if (lane == 0) aligned = all;
+  }
 };
+
+__shared__ Reduction reduction;
 
 // Any type, operator and alignment, from byte `done` on. The fixed tree is walked with a stack:
 // rank r completes as many subtrees as r has trailing ones, and the last rank completes them all.
@@ -51,66 +77,126 @@ __device__ inline void reduce_any(Codec codec, const Reduction& work, Operator o
   }
 }
 
-// The common case, with many loads in flight: aligned float sums of up to `Leaves` ranks. Missing
-// ranks count as negative zero, which changes no sum, so the tree can be a full one.
+// The common case: a float sum of one vector from each of up to `Leaves` ranks. Missing ranks count
+// as negative zero, which changes no sum, so the tree can be a full one.
 template <class Codec, int Leaves>
-__device__ inline void sum_vectors(const Reduction& work, int ranks, int sinks, u64 vectors) {
-  constexpr int N = VECTOR / Codec::BYTES, ROWS = IN_FLIGHT / Leaves;
-  constexpr u32 ZEROS = Codec::NEGATIVE_ZEROS;
-  const Codec codec;
-  for (u64 first = threadIdx.x; first < vectors; first += ROWS * THREADS) {
-    const u32 left = min(vectors - first, u64(ROWS * THREADS));
-    uint4 held[ROWS][Leaves];
-#pragma unroll
-    for (int rank = 0; rank < Leaves; rank++) {
-      const uint4* source = (const uint4*)work.sources[rank] + first;
-#pragma unroll
-      for (int row = 0; row < ROWS; row++)
-        held[row][rank] = rank < ranks && row * THREADS < left
-                              ? source[row * THREADS]
-                              : make_uint4(ZEROS, ZEROS, ZEROS, ZEROS);
-    }
-#pragma unroll
-    for (int row = 0; row < ROWS; row++) {
-      float sums[N];
-#pragma unroll
-      for (int i = 0; i < N; i++) {
-        float level[Leaves];
-#pragma unroll
-        for (int rank = 0; rank < Leaves; rank++)
-          level[rank] = codec.widen(element<Codec::BYTES>(held[row][rank], i));
-#pragma unroll
-        for (int span = 1; span < Leaves; span *= 2)
-#pragma unroll
-          for (int rank = 0; rank < Leaves; rank += 2 * span)
-            level[rank] = add(level[rank], level[rank + span]);
-        sums[i] = level[0];
-      }
-      held[row][0] = pack(codec, sums);
-    }
-#pragma unroll 1
-    for (int sink = 0; sink < sinks; sink++) {
-      uint4* to = (uint4*)work.sinks[sink] + first;
-#pragma unroll
-      for (int row = 0; row < ROWS; row++)
-        if (row * THREADS < left) __stcg(to + row * THREADS, held[row][0]);
-    }
+struct QuickSum {
+  static constexpr int LEAVES = Leaves;
+  int ranks;
+  float scale;
+
+  __device__ bool has(int rank) const { return Leaves == 2 || rank < ranks; }
+
+  __device__ uint4 nothing() const {
+    constexpr u32 ZEROS = Codec::NEGATIVE_ZEROS;
+    return make_uint4(ZEROS, ZEROS, ZEROS, ZEROS);
   }
-}
 
-template <class Codec>
-__device__ __noinline__ void sum_aligned(const Reduction& work, int ranks, int sinks, u64 vectors) {
-  if (ranks <= 2)
-    sum_vectors<Codec, 2>(work, ranks, sinks, vectors);
+  __device__ uint4 operator()(const uint4 (&held)[Leaves]) const {
+    constexpr int N = VECTOR / Codec::BYTES;
+    const Codec codec;
+    float sums[N];
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+      float level[Leaves];
+#pragma unroll
+      for (int rank = 0; rank < Leaves; rank++)
+        level[rank] = codec.widen(element<Codec::BYTES>(held[rank], i));
+#pragma unroll
+      for (int span = 1; span < Leaves; span *= 2)
+#pragma unroll
+        for (int rank = 0; rank < Leaves; rank += 2 * span)
+          level[rank] = add(level[rank], level[rank + span]);
+      sums[i] = multiply(level[0], scale);
+    }
+    return pack(codec, sums);
+  }
+};
+
+template <class Codec, class Act>
+__device__ inline void with_leaves(int ranks, float scale, Act act) {
+  if (ranks == 2)
+    act(QuickSum<Codec, 2>{ranks, scale});
   else if (ranks <= 4)
-    sum_vectors<Codec, 4>(work, ranks, sinks, vectors);
+    act(QuickSum<Codec, 4>{ranks, scale});
   else
-    sum_vectors<Codec, 8>(work, ranks, sinks, vectors);
+    act(QuickSum<Codec, 8>{ranks, scale});
 }
 
-__device__ __noinline__ void reduce_rest(const Reduction& work, DataType type, Operator op,
-                                         int ranks, int sinks, u64 done, u64 bytes) {
-  const auto run = [&](auto codec) { reduce_any(codec, work, op, ranks, sinks, done, bytes); };
+// Calls `act` with the quick sum for a call. Returns false if it has none.
+template <class Act>
+__device__ inline bool with_quick_sum(const Signature& call, int ranks, Act act) {
+  const DataType type = type_of(call);
+  // Dividing by a power of two gives the same bits as multiplying by its inverse.
+  const bool averages = operator_of(call) == AVG && (ranks & ranks - 1) == 0;
+  if (operator_of(call) != SUM && !averages || ranks < 2 || ranks > 8) return false;
+  const float scale = !averages ? 1 : ranks == 2 ? 0.5f : ranks == 4 ? 0.25f : 0.125f;
+  if (type == F32)
+    with_leaves<Single>(ranks, scale, act);
+  else if (type == BF16)
+    with_leaves<Brain>(ranks, scale, act);
+  else if (type == F16)
+    with_leaves<Half>(ranks, scale, act);
+  return type == F32 || type == BF16 || type == F16;
+}
+
+// Sums `Rows` aligned vectors for each thread, with all their loads in flight at once. Swapping the
+// halves of a subtree changes no sum, so ours can be the first leaf.
+template <int Rows, class Sum>
+__device__ inline void sum_rows(Sum sum, Access ours, u64 at) {
+  constexpr int STEP = THREADS * VECTOR;
+  uint4 held[Rows][Sum::LEAVES], results[Rows];
+#pragma unroll
+  for (int leaf = 0; leaf < Sum::LEAVES; leaf++) {
+    const int rank = leaf ^ reduction.own;
+    const char* source = reduction.sources[rank] + at;
+#pragma unroll
+    for (int row = 0; row < Rows; row++)
+      held[row][leaf] = leaf == 0       ? ours.load(source + row * STEP)
+                        : sum.has(rank) ? Access().load(source + row * STEP)
+                                        : sum.nothing();
+  }
+#pragma unroll
+  for (int row = 0; row < Rows; row++) results[row] = sum(held[row]);
+  const auto store = [&](Access access, char* to) {
+#pragma unroll
+    for (int row = 0; row < Rows; row++) access.store(to + row * STEP, results[row]);
+  };
+#pragma unroll 1
+  for (int sink = 1; sink < int(reduction.sink_count); sink++)
+    store(Access(), reduction.sinks[sink] + at);
+  store(ours, reduction.sinks[0] + at);
+}
+
+// Sums the whole vectors, if there is a quick way. Returns whether there is.
+__device__ __noinline__ bool sum_quickly() {
+  if (!reduction.aligned) return false;
+  return with_quick_sum(reduction.call, reduction.ranks, [](auto sum) {
+    constexpr u32 ROWS = IN_FLIGHT / sum.LEAVES, STEP = THREADS * VECTOR;
+    const Access ours(reduction.fleeting);
+#pragma unroll 1
+    for (u64 start = reduction.offset; start < reduction.end; start += reduction.stride) {
+      const u32 bytes = u32(min(reduction.end - start, u64(reduction.chunk))) / VECTOR * VECTOR;
+      u32 at = thread_index() * VECTOR;
+#pragma unroll 1
+      for (; ROWS > 1 && at + (ROWS - 1) * STEP < bytes; at += ROWS * STEP)
+        sum_rows<ROWS>(sum, ours, start + at);
+#pragma unroll 1
+      for (; at < bytes; at += STEP) sum_rows<1>(sum, ours, start + at);
+    }
+  });
+}
+
+// Any reduction, from byte `done` on.
+__device__ __noinline__ void reduce_rest(u64 done) {
+  const DataType type = type_of(reduction.call);
+  const auto run = [&](auto codec) {
+#pragma unroll 1
+    for (u64 start = reduction.offset; start < reduction.end; start += reduction.stride)
+      reduce_any(codec, reduction, operator_of(reduction.call), reduction.ranks,
+                 reduction.sink_count, max(start, done),
+                 min(start + reduction.chunk, reduction.end));
+  };
   switch (type) {
     case I8:
     case U8:
@@ -138,26 +224,9 @@ __device__ __noinline__ void reduce_rest(const Reduction& work, DataType type, O
   }
 }
 
-// Combines `bytes` of each rank's source into the first `sinks` sinks, which are global memory.
-__device__ inline void reduce(const Reduction& work, const Signature& call, int ranks, int sinks,
-                              u64 bytes) {
-  const DataType type = type_of(call);
-  const Operator op = operator_of(call);
-  if (ranks == 1 && op != PRE_MUL_SUM) {
-    if (work.sinks[0] != work.sources[0]) copy(work.sinks[0], work.sources[0], bytes);
-    return;
-  }
-  const int lane = threadIdx.x % 32;
-  const bool aligned = __all_sync(~0u, (lane >= ranks || is_aligned(work.sources[lane])) &&
-                                           (lane >= sinks || is_aligned(work.sinks[lane])));
-  u64 vectors = op == SUM && ranks <= 8 && aligned ? bytes / VECTOR : 0;
-  if (type == F32)
-    sum_aligned<Single>(work, ranks, sinks, vectors);
-  else if (type == BF16)
-    sum_aligned<Brain>(work, ranks, sinks, vectors);
-  else if (type == F16)
-    sum_aligned<Half>(work, ranks, sinks, vectors);
-  else
-    vectors = 0;
-  if (vectors * VECTOR < bytes) reduce_rest(work, type, op, ranks, sinks, vectors * VECTOR, bytes);
+// Carries out `reduction`, whose sources and sinks are in global memory.
+__device__ inline void reduce() {
+  const bool quick = sum_quickly();
+  if (!quick || reduction.end % VECTOR != 0)
+    reduce_rest(quick ? reduction.end / VECTOR * VECTOR : 0);
 }

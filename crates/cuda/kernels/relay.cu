@@ -59,7 +59,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
       });
   }
   if (!failed) {
-    if (threadIdx.x == 0) watch.count_success();
+    if (threadIdx.x == 0) Watch::count_success(call.station);
     return;
   }
   watch.report();

@@ -54,8 +54,7 @@ struct PipeEnd {
 __device__ inline void run_transfer(const Transfers& all, const Transfer& transfer, Watch& watch) {
   const u32 index = blockIdx.x % all.pipes, slot_bytes = transfer.slot_bytes;
   // The first pipe carries every message, even an empty one, so it always sees a mismatch.
-  const u32 used =
-      max(1ull, min(u64(transfer.relayed ? 1 : all.pipes), transfer.piece.bytes / slot_bytes));
+  const u32 used = max(1ull, min(u64(transfer.pipes), transfer.piece.bytes / slot_bytes));
   if (index >= used) return;
   const u64 offset = index * (sizeof(Pipe) + PIPE_SLOTS * slot_bytes);
   const PipeEnd end{transfer, watch, (Pipe*)(transfer.ours + offset),

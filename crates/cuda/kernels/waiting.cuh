@@ -61,6 +61,7 @@ struct Watch {
     constexpr u32 POLLS_BETWEEN_LOOKS = 512;
     u64 since = 0;
     bool last_chance = false, patient = true;
+#pragma unroll 1
     for (u32 polls = 1; patient && !arrived(); polls++) {
       if (polls % POLLS_BETWEEN_LOOKS == 0) {
         if (since == 0) since = nanoseconds();
@@ -73,7 +74,7 @@ struct Watch {
   }
 
   // For one thread of each block that has done its part in a collective.
-  __device__ void count_success() const {
+  __device__ static void count_success(const Station& station) {
     if (blockIdx.x == 0) atomicAdd(&station.alarm->calls, 1);
     if (gridDim.x > 1)
       atomicAdd(&station.alarm->blocks_owed, blockIdx.x == 0 ? gridDim.x - 1 : ~0ull);

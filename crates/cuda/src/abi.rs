@@ -1,7 +1,7 @@
 //! What the host and the kernels share. kernels/abi.cuh describes each field.
 
 use std::cell::UnsafeCell;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
 
 use allring_plan::{MAX_RANKS, Signature};
 
@@ -104,6 +104,23 @@ pub(crate) struct Piece {
     pub bytes: u64,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub(crate) struct Cut {
+    pub start: u64,
+    pub bytes: u64,
+    pub chunk: u32,
+    pub padding: u32,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct Dealings {
+    pub arena: u64,
+    pub send: Cut,
+    pub receive: Cut,
+}
+
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(crate) struct Call {
@@ -117,15 +134,38 @@ pub(crate) struct Call {
     pub protocol: Protocol,
     pub reachable: u32,
     pub pairwise: u32,
-    pub element: u32,
+    pub spreads: u32,
+    pub element_shift: u32,
+    pub line_shift: u32,
     pub tiles: u32,
     pub first_stage: u32,
     pub last_stage: u32,
     pub padding: u32,
     pub geometry: Geometry,
-    pub arenas: [u64; MAX_PEERS],
-    pub send: [Piece; MAX_PEERS],
-    pub receive: [Piece; MAX_PEERS],
+    pub each: [Dealings; MAX_PEERS],
+}
+
+/// A stream waits until all of it, read as one word, is not zero.
+#[repr(C, align(8))]
+pub(crate) struct Bell {
+    tones: [AtomicU16; 2],
+    /// Set by the host, for good, so that the stream stops waiting for this peer.
+    pub released: AtomicU32,
+}
+
+#[repr(C, align(128))]
+pub(crate) struct Seat {
+    pub departed: AtomicU32,
+    pub rings: AtomicU32,
+    pub bells: [Bell; MAX_PEERS],
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct Ringing {
+    pub seats: u64,
+    pub rank: u32,
+    pub ranks: u32,
 }
 
 pub(crate) const PIPE_SLOTS: usize = 4;
@@ -169,7 +209,8 @@ pub(crate) struct Transfer {
     pub peer: u32,
     pub slot_bytes: u32,
     pub relayed: u32,
-    pub route: u64,
+    pub pipes: u32,
+    pub route: u32,
 }
 
 #[derive(Clone, Copy, Default)]

@@ -1,11 +1,10 @@
 //! A page of host memory that a team's ranks share. It says who has left, and holds *bells* for ranks
 //! whose kernels cannot run together: a stream rings its peers' bells and waits for its own, which frees
-//! the GPU. Two sets are used in turn, and each call rings an even number of times, so the values are
-//! constants that a graph can hold.
+//! the GPU. A rank can be one ring ahead, so a bell has two tones, used in turn. The stream waits for
+//! either, which a graph can hold, and the kernel in kernels/bells.cu keeps count.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use allring_plan::Fault;
@@ -13,23 +12,9 @@ use rustix::fs::{SealFlags, fcntl_add_seals, ftruncate};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 use crate::Gpu;
-use crate::abi::MAX_PEERS;
+use crate::abi::{MAX_PEERS, Ringing, Seat};
 use crate::driver::{RelaxedCapture, cu, sys};
-
-/// A stream waits until the two words, read as one, are not zero.
-#[repr(C, align(8))]
-struct Bell {
-    rung: AtomicU32,
-    /// Set by the host, for good, so that the stream stops waiting for this peer.
-    released: AtomicU32,
-}
-
-#[repr(C, align(128))]
-struct Seat {
-    departed: AtomicU32,
-    /// By set, then by the rank that rings.
-    bells: [[Bell; MAX_PEERS]; 2],
-}
+use crate::gpu::Grid;
 
 const BYTES: usize = size_of::<[Seat; MAX_PEERS]>().next_multiple_of(64 << 10);
 
@@ -104,47 +89,39 @@ impl Board {
 
     /// Ends our stream's waits for `peer`, present and future. The kernels then see why.
     pub(crate) fn release(&self, peer: usize) {
-        self.seat(self.seat).bells.iter().for_each(|set| set[peer].released.store(1, Release));
+        self.seat(self.seat).bells[peer].released.store(1, Release);
     }
 
     /// Whether our stream has rung `peer`, and waits for it to ring back.
     pub(crate) fn awaits(&self, peer: usize) -> bool {
-        let rung =
-            |at: usize, set: usize, by: usize| self.seat(at).bells[set][by].rung.load(Relaxed) != 0;
-        peer != self.seat
-            && (0..2).any(|set| rung(peer, set, self.seat) && !rung(self.seat, set, peer))
+        let rings = |seat: usize| self.seat(seat).rings.load(Relaxed);
+        rings(self.seat).wrapping_sub(rings(peer)) == 1
     }
 
-    fn device_address(&self, bell: &Bell) -> u64 {
-        self.registered
-            .map_or(0, |(_, start)| start + (ptr::from_ref(bell).addr() - self.seats.addr()) as u64)
-    }
-
-    /// Makes `stream` ring every peer's bell for the `number`th time in a call.
+    /// Makes `stream` ring every peer's bell, and clear the tones that it heard last.
     ///
     /// # Safety
     /// The context must be current and the stream valid, and the board must outlive the stream's work.
-    pub(crate) unsafe fn ring(&self, number: u32, stream: sys::CUstream) -> Result<(), Fault> {
-        let bell =
-            |peer| self.device_address(&self.seat(peer).bells[number as usize % 2][self.seat]);
+    pub(crate) unsafe fn ring(&self, stream: sys::CUstream) -> Result<(), Fault> {
+        let Some((gpu, seats)) = self.registered else { return Ok(()) };
+        let ringing = Ringing { seats, rank: self.seat as u32, ranks: self.size as u32 };
         // SAFETY: the caller's requirements are the same.
-        unsafe { submit(self.peers().map(|peer| write(bell(peer), 1)).collect(), stream) }
+        unsafe { gpu.ring.launch(&ringing, Grid::of(1), stream) }
     }
 
-    /// Makes `stream` wait for the peers' `number`th rings, and reset its bells.
+    /// Makes `stream` wait until the peers have rung as often as it has.
     ///
     /// # Safety
     /// As for [`Self::ring`].
-    pub(crate) unsafe fn listen(&self, number: u32, stream: sys::CUstream) -> Result<(), Fault> {
-        let bells = || {
-            self.peers().map(|peer| {
-                self.device_address(&self.seat(self.seat).bells[number as usize % 2][peer])
-            })
+    pub(crate) unsafe fn listen(&self, stream: sys::CUstream) -> Result<(), Fault> {
+        let Some((_, seats)) = self.registered else { return Ok(()) };
+        let offset = |peer: usize| {
+            ptr::from_ref(&self.seat(self.seat).bells[peer]).addr() - self.seats.addr()
         };
-        // SAFETY: the caller's requirements are the same.
-        unsafe {
-            submit(bells().map(wait).chain(bells().map(|bell| write(bell, 0))).collect(), stream)
-        }
+        let mut waits: Vec<_> =
+            self.peers().map(|peer| wait(seats + offset(peer) as u64)).collect();
+        // SAFETY: the driver copies the array, and the caller vouches for the stream and the addresses.
+        unsafe { cu!(cuStreamBatchMemOp_v2(stream, waits.len() as u32, waits.as_mut_ptr(), 0)) }
     }
 }
 
@@ -161,28 +138,11 @@ impl Drop for Board {
     }
 }
 
-type Operation = sys::CUstreamBatchMemOpParams;
-
-fn write(address: u64, value: u32) -> Operation {
-    let mut operation = Operation { pad: [0; 6] };
-    operation.writeValue.operation = sys::CUstreamBatchMemOpType::CU_STREAM_MEM_OP_WRITE_VALUE_32;
-    operation.writeValue.address = address;
-    operation.writeValue.__bindgen_anon_1.value = value;
-    operation
-}
-
 /// No flags means "at least".
-fn wait(address: u64) -> Operation {
-    let mut operation = Operation { pad: [0; 6] };
+fn wait(address: u64) -> sys::CUstreamBatchMemOpParams {
+    let mut operation = sys::CUstreamBatchMemOpParams { pad: [0; 6] };
     operation.waitValue.operation = sys::CUstreamBatchMemOpType::CU_STREAM_MEM_OP_WAIT_VALUE_64;
     operation.waitValue.address = address;
     operation.waitValue.__bindgen_anon_1.value64 = 1;
     operation
-}
-
-unsafe fn submit(mut operations: Vec<Operation>, stream: sys::CUstream) -> Result<(), Fault> {
-    // SAFETY: the driver copies the array, and the caller vouches for the stream and the addresses.
-    unsafe {
-        cu!(cuStreamBatchMemOp_v2(stream, operations.len() as u32, operations.as_mut_ptr(), 0))
-    }
 }

@@ -82,7 +82,7 @@ impl Collectives {
                 .iter()
                 .filter_map(|&rank| Some((group.card(rank).process, site.gpus[rank]?)))
                 .collect();
-            let team = Team::new(&seats);
+            let mut team = Team::new(&seats);
             let (swap, page) = match &mut self.swapping {
                 Some(swapping) => swapping,
                 None => self.swapping.insert(offer(site, &team, ranks)?),
@@ -94,7 +94,8 @@ impl Collectives {
             match swap.poll(group)? {
                 Swapped::Waiting(peer) => return Ok(Some(peer)),
                 Swapped::Unreachable => {}
-                Swapped::Mapped(arenas) => {
+                Swapped::Mapped { arenas, most_blocks } => {
+                    team.limit_blocks(most_blocks);
                     let board =
                         Board::map(page, group.rank(), team.size, team.stepped.then_some(gpu))?;
                     watchdog.board.get_or_init(|| board);
@@ -113,8 +114,14 @@ impl Collectives {
             self.swapping = None;
         }
         if self.path.is_none() {
-            log!(Info, Tuning, group.rank(), "CUDA collectives are relayed via pinned host memory");
-            let port = Arc::new(RelayPort::new(gpu)?);
+            let port = Arc::new(RelayPort::new(gpu, site.most_blocks)?);
+            log!(
+                Info,
+                Tuning,
+                group.rank(),
+                "CUDA collectives are relayed via pinned host memory, on {} blocks",
+                port.blocks
+            );
             ports.push(Port::Relay(Arc::clone(&port)));
             self.path = Some(Path::Relayed(port));
         }
@@ -133,8 +140,7 @@ fn offer(site: &Site, team: &Team, ranks: Vec<Rank>) -> Result<(Swap, Option<Own
     }
     Ok((
         Swap::start(
-            site.gpu,
-            group,
+            site,
             Topic::Collective,
             ranks,
             team.arena_bytes,
@@ -157,10 +163,9 @@ impl Peers {
         let call = &mut plan.call;
         call.station = Station { alarm: self.arenas[rank].start, ..watchdog.station() };
         call.reachable = u32::from(self.team.one_context || self.peer_access && plain);
-        call.arenas
-            .iter_mut()
-            .zip(&self.arenas)
-            .for_each(|(address, arena)| *address = arena.start);
+        for (dealings, arena) in call.each.iter_mut().zip(&self.arenas) {
+            dealings.arena = arena.start;
+        }
         let bit = 1 << call.protocol as u8;
         if self.announced.replace(self.announced.get() | bit) & bit == 0 {
             let (protocol, pace) =
@@ -171,7 +176,7 @@ impl Peers {
                 rank,
                 "{} uses the {protocol:?} kernel via peer memory, on {} blocks{pace}",
                 job.signature,
-                plan.blocks
+                plan.grid.blocks
             );
         }
         plan
@@ -189,27 +194,25 @@ impl Peers {
         stream: sys::CUstream,
         watchdog: &Watchdog,
     ) -> Result<bool, Fault> {
-        let Plan { call, blocks, shared_bytes, stages } = plan;
+        let Plan { call, grid, stages } = plan;
         let board = watchdog.board.get().filter(|_| self.team.stepped);
-        let rings = board.map_or(0, |_| stages.next_multiple_of(2));
-        if stage > rings {
+        if stage > board.map_or(0, |_| *stages) {
             return Ok(false);
         }
+        grid.early &= gpu.launches_early;
         // SAFETY: the caller's requirements are the same.
         unsafe {
             let Some(board) = board else {
-                return gpu.collective.launch(call, *blocks, *shared_bytes, stream).map(|()| true);
+                return gpu.collective.launch(call, *grid, stream).map(|()| true);
             };
             if stage > 0 {
-                board.listen(stage - 1, stream)?;
+                board.listen(stream)?;
             }
-            if stage <= *stages {
-                (call.first_stage, call.last_stage) =
-                    (stage, if stage < *stages { stage } else { u32::MAX });
-                gpu.collective.launch(call, *blocks, *shared_bytes, stream)?;
-            }
-            if stage < rings {
-                board.ring(stage, stream)?;
+            (call.first_stage, call.last_stage) =
+                (stage, if stage < *stages { stage } else { u32::MAX });
+            gpu.collective.launch(call, *grid, stream)?;
+            if stage < *stages {
+                board.ring(stream)?;
             }
         }
         Ok(true)

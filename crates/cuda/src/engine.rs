@@ -8,10 +8,11 @@ use std::time::Duration;
 use allring_control::{Group, Watcher};
 use allring_plan::{Collective, DataType, ErrorKind, Fault, Layout, Rank, Signature};
 
-use crate::abi::{ALARM_COUNTS, MAX_PEERS, RELAY_BLOCKS, RelayCall, Station};
+use crate::abi::{ALARM_COUNTS, MAX_PEERS, RelayCall, Station};
 use crate::collectives::{Collectives, Path};
 use crate::driver::{RelaxedCapture, cu};
 use crate::gate::{Gate, Passage};
+use crate::gpu::Grid;
 use crate::launch::Plan;
 use crate::memory::inspect;
 use crate::order::{Event, Order, is_capturing};
@@ -89,6 +90,8 @@ pub(crate) struct Site {
     pub gpus: Vec<Option<GpuInfo>>,
     /// Blocks that every rank can keep resident, if all that share a GPU do so at once.
     pub block_budget: usize,
+    /// This rank's limit for a launch. Ranks that work together use their lowest.
+    pub most_blocks: usize,
 }
 
 impl Site {
@@ -136,7 +139,13 @@ impl Engine {
             .min()
             .unwrap_or(1);
         Ok(Self {
-            site: Site { gpu, group: group.clone(), gpus: gpus.to_vec(), block_budget },
+            site: Site {
+                gpu,
+                group: group.clone(),
+                gpus: gpus.to_vec(),
+                block_budget,
+                most_blocks: usize::MAX,
+            },
             limits,
             gate: Gate::new(group, siblings),
             order: Order::new(gpu)?,
@@ -146,6 +155,13 @@ impl Engine {
             ports: Vec::new(),
             side_stream: None,
         })
+    }
+
+    /// Limits the blocks in a launch. It has no effect after the first call.
+    pub fn limit_blocks(&mut self, most: usize) {
+        if self.watchdog.is_none() {
+            self.site.most_blocks = most.max(1);
+        }
     }
 
     /// Checks one collective, or any number of sends and receives. Nothing is enqueued, or sent, until the
@@ -218,7 +234,7 @@ impl Engine {
                 self.order.before_call(stream, launch.captured)?;
                 for (mut transfers, blocks) in self.pairs.plan(&self.site, &launch.calls) {
                     transfers.station = watchdog.station();
-                    self.site.gpu.transfers.launch(&transfers, blocks, 0, stream)?;
+                    self.site.gpu.transfers.launch(&transfers, Grid::of(blocks), stream)?;
                 }
             }
             launch.gates = 1;
@@ -272,7 +288,9 @@ impl Engine {
                             desk: port.address(),
                             ..relay::plan(call, group.rank(), group.size())
                         };
-                        gpu.relay.launch(&relayed, RELAY_BLOCKS as u32, 0, stream).map(|()| true)?
+                        gpu.relay
+                            .launch(&relayed, Grid::of(port.blocks as u32), stream)
+                            .map(|()| true)?
                     }
                 }
             };

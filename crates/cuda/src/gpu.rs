@@ -11,7 +11,7 @@ use allring_plan::Fault;
 use serde::{Deserialize, Serialize};
 use sys::CUdevice_attribute as Attribute;
 
-use crate::abi::{Call, RelayCall, THREADS, Transfers};
+use crate::abi::{Call, RelayCall, Ringing, THREADS, Transfers};
 use crate::driver::{self, RelaxedCapture, cu, fault, sys};
 use crate::kernels;
 use crate::toolkit::Stream;
@@ -25,6 +25,7 @@ pub struct GpuInfo {
     /// Its number in the rank's process.
     pub ordinal: usize,
     pub multiprocessors: usize,
+    pub l2_bytes: usize,
     /// Whether MPS lets it run several processes' kernels at once.
     pub mps: bool,
     /// Whether the process runs one kernel at a time.
@@ -40,6 +41,9 @@ pub struct Gpu {
     pub(crate) collective: Kernel<Call>,
     pub(crate) transfers: Kernel<Transfers>,
     pub(crate) relay: Kernel<RelayCall>,
+    pub(crate) ring: Kernel<Ringing>,
+    /// Whether a collective's launch can overlap the end of the kernel before it.
+    pub(crate) launches_early: bool,
 }
 
 // SAFETY: the driver's handles work from any thread.
@@ -117,6 +121,7 @@ impl Gpu {
             ordinal,
             multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
                 as usize,
+            l2_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE) as usize,
             mps: read_attribute(device, MPS_ENABLED) != 0,
             launch_blocking: std::env::var("CUDA_LAUNCH_BLOCKING")
                 .is_ok_and(|value| value.trim() == "1"),
@@ -130,13 +135,19 @@ impl Gpu {
         let mut module = ptr::null_mut();
         // SAFETY: the image is NVRTC's output, whole.
         unsafe { cu!(cuModuleLoadData(&mut module, image.as_ptr().cast())) }?;
+        let collective = Kernel::find(module, c"collective")?;
+        // The kernel waits for the one before it only if it was compiled for Hopper or later, and
+        // older drivers cannot capture such a launch.
+        let launches_early = collective.architecture()? >= 90 && driver::load()? >= 12_030;
         Ok(Self {
             info,
             device,
             context,
-            collective: Kernel::find(module, c"collective")?,
+            collective,
             transfers: Kernel::find(module, c"transfers")?,
             relay: Kernel::find(module, c"relay")?,
+            ring: Kernel::find(module, c"ring")?,
+            launches_early,
         })
     }
 
@@ -146,9 +157,10 @@ impl Gpu {
         let stream = Stream::new(self)?;
         // SAFETY: with these parameters each kernel returns at once.
         unsafe {
-            self.collective.launch(&Call::default(), 1, 0, stream.raw)?;
-            self.transfers.launch(&Transfers::default(), 1, 0, stream.raw)?;
-            self.relay.launch(&RelayCall::default(), 1, 0, stream.raw)?;
+            self.collective.launch(&Call::default(), Grid::of(1), stream.raw)?;
+            self.transfers.launch(&Transfers::default(), Grid::of(1), stream.raw)?;
+            self.relay.launch(&RelayCall::default(), Grid::of(1), stream.raw)?;
+            self.ring.launch(&Ringing::default(), Grid::of(1), stream.raw)?;
         }
         stream.synchronize()
     }
@@ -216,6 +228,21 @@ impl Drop for Current {
     }
 }
 
+/// How a kernel is launched.
+#[derive(Clone, Copy)]
+pub(crate) struct Grid {
+    pub blocks: u32,
+    pub shared_bytes: u32,
+    /// Whether it may start while the kernel before it is ending, and wait for that one itself.
+    pub early: bool,
+}
+
+impl Grid {
+    pub(crate) fn of(blocks: u32) -> Self {
+        Self { blocks, shared_bytes: 0, early: false }
+    }
+}
+
 /// A kernel whose one parameter is a `P`.
 pub(crate) struct Kernel<P>(sys::CUfunction, PhantomData<P>);
 
@@ -227,6 +254,13 @@ impl<P> Kernel<P> {
             .map(|()| Self(function, PhantomData))
     }
 
+    /// The architecture that its source was compiled for.
+    fn architecture(&self) -> Result<i32, Fault> {
+        let (mut version, asked) = (0, sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_PTX_VERSION);
+        // SAFETY: writes one integer.
+        unsafe { cu!(cuFuncGetAttribute(&mut version, asked, self.0)) }.map(|()| version)
+    }
+
     /// # Safety
     /// The context must be current, and the stream and all that `parameter` points to must be valid
     /// until the kernel has run.
@@ -234,26 +268,28 @@ impl<P> Kernel<P> {
     pub(crate) unsafe fn launch(
         &self,
         parameter: &P,
-        blocks: u32,
-        shared_bytes: u32,
+        grid: Grid,
         stream: sys::CUstream,
     ) -> Result<(), Fault> {
         let mut parameters = [ptr::from_ref(parameter).cast_mut().cast::<c_void>()];
+        let mut early = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; _],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        let config = sys::CUlaunchConfig {
+            gridDimX: grid.blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: THREADS,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: grid.shared_bytes,
+            hStream: stream,
+            attrs: &mut early,
+            numAttrs: grid.early.into(),
+        };
         // SAFETY: the driver copies the parameter, and the caller vouches for the rest.
-        unsafe {
-            cu!(cuLaunchKernel(
-                self.0,
-                blocks,
-                1,
-                1,
-                THREADS,
-                1,
-                1,
-                shared_bytes,
-                stream,
-                parameters.as_mut_ptr(),
-                ptr::null_mut()
-            ))
-        }
+        unsafe { cu!(cuLaunchKernelEx(&config, self.0, parameters.as_mut_ptr(), ptr::null_mut())) }
     }
 }

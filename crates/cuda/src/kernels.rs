@@ -5,7 +5,7 @@ use std::time::Instant;
 use allring_log::log;
 use allring_plan::Fault;
 
-use crate::abi::{Call, Pipe, RelayDesk, Status, Transfers};
+use crate::abi::{Call, Pipe, RelayDesk, Seat, Status, Transfers};
 use crate::cache::Cache;
 use crate::nvrtc::Nvrtc;
 
@@ -15,18 +15,26 @@ macro_rules! files {
 
 const FILES: &[(&str, &str)] = &files!(
     "abi.cuh",
+    "bells.cu",
     "block.cuh",
     "collective.cu",
+    "direct.cuh",
+    "inline.cuh",
     "memory.cuh",
     "numbers.cuh",
     "reduce.cuh",
     "relay.cu",
+    "staged.cuh",
     "transfer.cu",
     "waiting.cuh"
 );
 
-const PROGRAM: &str =
-    "#include \"collective.cu\"\n#include \"relay.cu\"\n#include \"transfer.cu\"\n";
+const PROGRAM: &str = r#"
+#include "bells.cu"
+#include "collective.cu"
+#include "relay.cu"
+#include "transfer.cu"
+"#;
 
 /// The oldest architecture with the memory model that the kernels rely on.
 pub(crate) const OLDEST_ARCHITECTURE: u32 = 70;
@@ -46,6 +54,7 @@ fn options(target: &str) -> Vec<String> {
         format!("-DPIPE_BYTES={}", size_of::<Pipe>()),
         format!("-DTRANSFERS_BYTES={}", size_of::<Transfers>()),
         format!("-DRELAY_DESK_BYTES={}", size_of::<RelayDesk>()),
+        format!("-DSEAT_BYTES={}", size_of::<Seat>()),
     ]
 }
 

@@ -3,7 +3,8 @@
 use allring_plan::{Collective, Layout, Rank};
 
 use crate::DeviceCall;
-use crate::abi::{Call, Piece, Protocol, Shape};
+use crate::abi::{Call, Cut, Protocol, Shape};
+use crate::gpu::Grid;
 use crate::team::Team;
 
 /// Up to this many bytes sent, one trip with twice the bytes beats a fence.
@@ -12,11 +13,19 @@ const INLINE_UP_TO: usize = 256 << 10;
 const ONE_SHOT_UP_TO: usize = 2 << 20;
 /// A block is only worth starting for this many bytes of a piece.
 const BYTES_PER_BLOCK: usize = 8 << 10;
+/// An inline block is quickest with a vector of some rank for each thread of its first half.
+const INLINE_BYTES_PER_BLOCK: usize = 4 << 10;
+/// A launch that overlaps the kernel before it saves half a microsecond, but its blocks may be packed on
+/// the few multiprocessors that are free, which a long call would pay for.
+const EARLY_UP_TO_TILES: u32 = 8;
+const VECTOR: usize = 16;
+const CACHE_LINE: usize = 128;
+/// What a warp copies at a time.
+const BATCH: usize = 4 << 10;
 
 pub(crate) struct Plan {
     pub call: Call,
-    pub blocks: u32,
-    pub shared_bytes: u32,
+    pub grid: Grid,
     /// The last stage, as far as the host knows.
     pub stages: u32,
 }
@@ -33,8 +42,14 @@ pub(crate) fn plan(job: &DeviceCall, team: &Team, rank: Rank) -> Plan {
         false if team.may_go_direct() => Protocol::Direct,
         false => Protocol::Staged,
     };
-    let one_shot =
-        protocol == Protocol::Inline || protocol == Protocol::Staged && sent <= ONE_SHOT_UP_TO;
+    let tile = team.geometry.tile as usize;
+    let one_shot = match protocol {
+        Protocol::Inline => true,
+        // No amount of data that fits the slots costs as much as another context switch.
+        Protocol::Staged if team.stepped => known <= team.blocks * tile,
+        Protocol::Staged => sent <= ONE_SHOT_UP_TO,
+        Protocol::Direct => false,
+    };
     let shape = match job.collective {
         Collective::AllReduce if !one_shot => Shape::Share,
         collective if collective.reduces() => Shape::Reduce,
@@ -44,12 +59,18 @@ pub(crate) fn plan(job: &DeviceCall, team: &Team, rank: Rank) -> Plan {
     let layout = if shape == Shape::Share { &split } else { &job.layout };
 
     let longest = layout.longest() * element;
-    let per_block = if protocol == Protocol::Inline { line_capacity } else { BYTES_PER_BLOCK };
+    let per_block = match protocol {
+        Protocol::Inline => (INLINE_BYTES_PER_BLOCK / size.next_power_of_two()).min(line_capacity),
+        _ => BYTES_PER_BLOCK,
+    };
     let blocks =
         if pairwise { team.blocks } else { longest.div_ceil(per_block).clamp(1, team.blocks) };
-    let tiles =
-        longest.div_ceil(blocks).next_multiple_of(128).div_ceil(team.geometry.tile as usize).max(1)
-            as u32;
+    let tiles = |bytes: usize| bytes.div_ceil(blocks * tile).max(1);
+    let chunk = |bytes: usize| {
+        let grain = if tiles(bytes) > 1 { BATCH } else { CACHE_LINE };
+        bytes.div_ceil(blocks * tiles(bytes)).next_multiple_of(grain)
+    };
+    let line_width = chunk(longest).div_ceil(VECTOR).next_power_of_two();
     let mut call = Call {
         signature: job.signature,
         scalar: u64::from_ne_bytes(job.scalar),
@@ -59,21 +80,25 @@ pub(crate) fn plan(job: &DeviceCall, team: &Team, rank: Rank) -> Plan {
         shape,
         protocol,
         pairwise: pairwise.into(),
-        element: element as u32,
-        tiles,
+        spreads: (job.collective.pattern() == Collective::AllGather).into(),
+        element_shift: element.ilog2(),
+        line_shift: line_width.ilog2(),
+        tiles: tiles(longest) as u32,
         last_stage: u32::MAX,
         geometry: team.geometry,
         ..Call::default()
     };
-    for peer in 0..size {
+    for (peer, dealings) in call.each[..size].iter_mut().enumerate() {
         let (sent, received) =
             (block(job, shape, size, rank, peer), block(job, shape, size, peer, rank));
-        let piece = |start: u64, offset: usize, len: usize| Piece {
+        let piece = |start: u64, offset: usize, len: usize| Cut {
             start: start + (offset * element) as u64,
             bytes: (len * element) as u64,
+            chunk: chunk(len * element) as u32,
+            padding: 0,
         };
         if let Some(extent) = sent.map(|block| layout.extent(block)) {
-            call.send[peer] = piece(job.input, extent.input, extent.len);
+            dealings.send = piece(job.input, extent.input, extent.len);
         }
         let received = match shape {
             Shape::Move => received,
@@ -81,24 +106,26 @@ pub(crate) fn plan(job: &DeviceCall, team: &Team, rank: Rank) -> Plan {
             Shape::Share => sent,
         };
         if let Some(extent) = received.map(|block| layout.extent(block)) {
-            call.receive[peer] = piece(job.output, extent.output, extent.len);
+            dealings.receive = piece(job.output, extent.output, extent.len);
         }
     }
     // Data that is already in place is neither copied nor, on failure, overwritten.
-    if shape == Shape::Move && call.send[rank] == call.receive[rank] {
-        (call.send[rank].bytes, call.receive[rank].bytes) = (0, 0);
+    let own = &mut call.each[rank];
+    if shape == Shape::Move && own.send == own.receive {
+        (own.send.bytes, own.receive.bytes) = (0, 0);
     }
     let stages = match protocol {
         Protocol::Direct => 2,
-        Protocol::Staged if !pairwise => tiles << u32::from(shape == Shape::Share),
+        Protocol::Staged if !pairwise => call.tiles << u32::from(shape == Shape::Share),
         _ => 1,
     };
-    let shared_bytes = if protocol == Protocol::Inline && shape == Shape::Reduce {
-        size * line_capacity
-    } else {
-        0
+    let gathers_lines = protocol == Protocol::Inline && shape == Shape::Reduce;
+    let grid = Grid {
+        blocks: blocks as u32,
+        shared_bytes: if gathers_lines { (size * line_width * VECTOR) as u32 } else { 0 },
+        early: !team.stepped && call.tiles <= EARLY_UP_TO_TILES,
     };
-    Plan { call, blocks: blocks as u32, shared_bytes: shared_bytes as u32, stages }
+    Plan { call, grid, stages }
 }
 
 /// The block of the layout that one rank sends another, if any.

@@ -24,8 +24,11 @@ const RELAYED_SLOT: usize = 32 << 10;
 
 enum Pair {
     Swapping(Swap),
-    /// The lower rank's mailbox first. A rank paired with itself has one.
-    Mapped(Vec<Arena>),
+    Mapped {
+        /// The lower rank's mailbox first. A rank paired with itself has one.
+        arenas: Vec<Arena>,
+        pipes: usize,
+    },
     Relayed(Arc<PipePort>),
 }
 
@@ -33,9 +36,13 @@ enum Pair {
 pub(crate) struct Pairs(HashMap<Rank, Pair>);
 
 /// Blocks for each direction of a pair, and such directions in a launch. All of a launch's blocks must be resident.
-fn capacity(site: &Site) -> (usize, usize) {
-    let pipes = (site.block_budget / (2 * site.group.size())).clamp(1, MOST_PIPES);
-    (pipes, (site.block_budget / pipes).clamp(2, MAX_TRANSFERS))
+fn capacity(site: &Site, most_blocks: usize) -> (usize, usize) {
+    share_out(site.block_budget.min(most_blocks), site.group.size())
+}
+
+fn share_out(blocks: usize, ranks: usize) -> (usize, usize) {
+    let pipes = (blocks / (2 * ranks)).clamp(1, MOST_PIPES);
+    (pipes, (blocks / pipes).clamp(2, MAX_TRANSFERS))
 }
 
 impl Pairs {
@@ -65,23 +72,21 @@ impl Pairs {
         for peer in peers {
             let mut ranks = vec![peer.min(group.rank()), peer.max(group.rank())];
             ranks.dedup();
-            let bytes = capacity(site).0 * (size_of::<Pipe>() + PIPE_SLOTS * MAPPED_SLOT);
+            let bytes =
+                capacity(site, site.most_blocks).0 * (size_of::<Pipe>() + PIPE_SLOTS * MAPPED_SLOT);
             let mut pair = match self.0.remove(&peer) {
                 Some(pair) => pair,
-                None if site.could_map(&ranks) => Pair::Swapping(Swap::start(
-                    gpu,
-                    group,
-                    Topic::PointToPoint,
-                    ranks,
-                    bytes,
-                    bytes,
-                )?),
+                None if site.could_map(&ranks) => {
+                    Pair::Swapping(Swap::start(site, Topic::PointToPoint, ranks, bytes, bytes)?)
+                }
                 None => relayed(peer)?,
             };
             if let Pair::Swapping(swap) = &mut pair {
                 match swap.poll(group)? {
                     Swapped::Waiting(_) => awaited = Some(peer),
-                    Swapped::Mapped(arenas) => pair = Pair::Mapped(arenas),
+                    Swapped::Mapped { arenas, most_blocks } => {
+                        pair = Pair::Mapped { arenas, pipes: capacity(site, most_blocks).0 }
+                    }
                     Swapped::Unreachable => pair = relayed(peer)?,
                 }
             }
@@ -98,7 +103,8 @@ impl Pairs {
     /// them in the same order, by turn within a pair and then by distance, so wherever it has to cut an
     /// exchange, no transfer waits for a later one.
     pub(crate) fn plan(&self, site: &Site, calls: &[DeviceCall]) -> Vec<(Transfers, u32)> {
-        let (rank, size, (pipes, most)) = (site.group.rank(), site.group.size(), capacity(site));
+        let (rank, size) = (site.group.rank(), site.group.size());
+        let (pipes, most) = capacity(site, site.most_blocks);
         let mut turns = HashMap::new();
         let mut place = |call: &DeviceCall| {
             let (from, to) = if call.collective == Collective::Send {
@@ -139,7 +145,7 @@ impl Pairs {
                     routes.len() - 1
                 });
                 launch.each[launch.count as usize] =
-                    Transfer { route: route as u64, ..self.transfer(call, rank) };
+                    Transfer { route: route as u32, ..self.transfer(call, rank) };
                 launch.count += 1;
             }
         }
@@ -148,12 +154,13 @@ impl Pairs {
     }
 
     fn transfer(&self, call: &DeviceCall, rank: Rank) -> Transfer {
-        let (ours, theirs, slot_bytes) = match &self.0[&call.root] {
-            Pair::Relayed(port) => (port.ours.address(), port.theirs.address(), RELAYED_SLOT),
-            Pair::Mapped(arenas) => (
+        let (ours, theirs, slot_bytes, pipes) = match &self.0[&call.root] {
+            Pair::Relayed(port) => (port.ours.address(), port.theirs.address(), RELAYED_SLOT, 1),
+            Pair::Mapped { arenas, pipes } => (
                 arenas[usize::from(rank > call.root)].start,
                 arenas[usize::from(rank < call.root)].start,
                 MAPPED_SLOT,
+                *pipes,
             ),
             Pair::Swapping(_) => unreachable!("calls are planned once their pairs are connected"),
         };
@@ -169,6 +176,7 @@ impl Pairs {
             peer: call.root as u32,
             slot_bytes: slot_bytes as u32,
             relayed: u32::from(slot_bytes == RELAYED_SLOT),
+            pipes: pipes as u32,
             route: 0,
         }
     }
@@ -237,5 +245,18 @@ impl PipePort {
     pub fn end(&self) {
         self.confirmed.store(u64::MAX, Release);
         self.watchdog.status.departed[self.peer].fetch_or(LINK_ENDED, Release);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_launch_keeps_to_its_blocks_unless_that_leaves_no_room_for_an_exchange() {
+        for (blocks, ranks) in (1..=132).flat_map(|blocks| [1, 2, 5, 64].map(|n| (blocks, n))) {
+            let (pipes, routes) = share_out(blocks, ranks);
+            assert!(pipes >= 1 && routes >= 2 && pipes * routes <= blocks.max(2));
+        }
     }
 }

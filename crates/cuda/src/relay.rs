@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use allring_plan::{Collective, ErrorKind, Fault, Layout, Rank, Signature};
 
-use crate::abi::{RELAY_SLOT, RelayCall, RelayDesk, Side, UNEVEN_PARTS};
+use crate::abi::{RELAY_BLOCKS, RELAY_SLOT, RelayCall, RelayDesk, Side, UNEVEN_PARTS};
 use crate::memory::Pinned;
 use crate::{DeviceCall, Gpu};
 
@@ -72,37 +72,46 @@ pub(crate) fn plan(job: &DeviceCall, rank: Rank, size: usize) -> RelayCall {
 }
 
 /// Where a host thread takes a communicator's relayed collectives.
-pub struct RelayPort(Pinned<RelayDesk>);
+pub struct RelayPort {
+    desk: Pinned<RelayDesk>,
+    /// How many every launch has.
+    pub(crate) blocks: usize,
+}
 
 /// A call that a kernel has begun.
 pub struct RelayedCall(RelayCall);
 
 impl RelayPort {
     /// The context must be current.
-    pub(crate) fn new(gpu: &'static Gpu) -> Result<Self, Fault> {
+    pub(crate) fn new(gpu: &'static Gpu, most_blocks: usize) -> Result<Self, Fault> {
         // SAFETY: all zeros is a desk with no call yet.
-        unsafe { Pinned::zeroed(gpu, 4 * RELAY_SLOT) }.map(Self)
+        let desk = unsafe { Pinned::zeroed(gpu, 4 * RELAY_SLOT) }?;
+        Ok(Self { desk, blocks: RELAY_BLOCKS.min(most_blocks) })
     }
 
     pub(crate) fn address(&self) -> u64 {
-        self.0.address()
+        self.desk.address()
     }
 
     /// The input and the room for the output of the next chunk, once the kernel has staged all of it.
     pub fn chunk(&self) -> Option<[*mut u8; 2]> {
-        let returned = self.0.returned.load(Relaxed);
-        let slot =
-            |way: usize| self.0.room().wrapping_add((2 * way + returned as usize % 2) * RELAY_SLOT);
-        self.0.staged.iter().all(|block| block.load(Acquire) > returned).then(|| [slot(0), slot(1)])
+        let returned = self.desk.returned.load(Relaxed);
+        let slot = |way: usize| {
+            self.desk.room().wrapping_add((2 * way + returned as usize % 2) * RELAY_SLOT)
+        };
+        self.desk.staged[..self.blocks]
+            .iter()
+            .all(|block| block.load(Acquire) > returned)
+            .then(|| [slot(0), slot(1)])
     }
 
     /// The call that the chunk belongs to.
     pub fn call(&self) -> RelayedCall {
-        RelayedCall(self.0.call.read())
+        RelayedCall(self.desk.call.read())
     }
 
     pub fn return_chunk(&self) {
-        self.0.returned.fetch_add(1, Release);
+        self.desk.returned.fetch_add(1, Release);
     }
 }
 

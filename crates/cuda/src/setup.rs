@@ -1,5 +1,5 @@
-//! Ranks swap arenas, and agree on whether each could map all the others'. It never blocks, so one
-//! thread can set up several ranks.
+//! Ranks swap arenas, and agree on whether each could map all the others' and on the most blocks in a
+//! launch. It never blocks, so one thread can set up several ranks.
 
 use std::os::fd::OwnedFd;
 
@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 
 use crate::Gpu;
 use crate::arena::Arena;
+use crate::engine::Site;
 
 pub(crate) struct Swap {
     gpu: &'static Gpu,
@@ -20,6 +21,8 @@ pub(crate) struct Swap {
     arenas: Vec<Arena>,
     own: Option<Arena>,
     offers_read: usize,
+    /// The lowest limit so far.
+    most_blocks: usize,
     /// Why we could not map an arena, and later why anybody could not.
     obstacle: Option<String>,
     votes_read: usize,
@@ -27,7 +30,7 @@ pub(crate) struct Swap {
 
 pub(crate) enum Swapped {
     Waiting(Rank),
-    Mapped(Vec<Arena>),
+    Mapped { arenas: Vec<Arena>, most_blocks: usize },
     Unreachable,
 }
 
@@ -67,13 +70,13 @@ pub(crate) fn send_to_all(
 impl Swap {
     /// Makes this rank's arena and offers it. The context must be current, here and in `poll`.
     pub(crate) fn start(
-        gpu: &'static Gpu,
-        group: &Group,
+        site: &Site,
         topic: Topic,
         ranks: Vec<Rank>,
         bytes: usize,
         zeroed: usize,
     ) -> Result<Self, Fault> {
+        let (gpu, group, most_blocks) = (site.gpu, &site.group, site.most_blocks);
         let (own, descriptor) = Arena::create(gpu, bytes, zeroed)?;
         log!(
             Info,
@@ -83,7 +86,7 @@ impl Swap {
             own.bytes >> 10,
             gpu.info.ordinal
         );
-        send_to_all(group, topic, &ranks, &own.bytes, Some(&descriptor))?;
+        send_to_all(group, topic, &ranks, &(own.bytes, most_blocks), Some(&descriptor))?;
         Ok(Self {
             gpu,
             topic,
@@ -91,6 +94,7 @@ impl Swap {
             arenas: Vec::new(),
             own: Some(own),
             offers_read: 0,
+            most_blocks,
             obstacle: None,
             votes_read: 0,
         })
@@ -102,9 +106,11 @@ impl Swap {
             if peer == rank {
                 self.arenas.extend(self.own.take());
             } else {
-                let Some((bytes, descriptor)) = receive(group, self.topic, peer)? else {
+                let Some(((bytes, most_blocks), descriptor)) = receive(group, self.topic, peer)?
+                else {
                     return Ok(Swapped::Waiting(peer));
                 };
+                self.most_blocks = self.most_blocks.min(most_blocks).max(1);
                 let descriptor = descriptor.ok_or_else(|| {
                     Fault::new(ErrorKind::Protocol, "it came without its descriptor")
                 });
@@ -134,7 +140,8 @@ impl Swap {
             self.votes_read += 1;
         }
         let Some(obstacle) = &self.obstacle else {
-            return Ok(Swapped::Mapped(std::mem::take(&mut self.arenas)));
+            let arenas = std::mem::take(&mut self.arenas);
+            return Ok(Swapped::Mapped { arenas, most_blocks: self.most_blocks });
         };
         log!(Info, P2p, rank, "{obstacle}");
         Ok(Swapped::Unreachable)

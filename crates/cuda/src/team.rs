@@ -6,6 +6,8 @@ use crate::abi::{ALARM_BYTES, Geometry, HELLO_BYTES, MAX_PEERS};
 /// Blocks for a rank that has its GPU to itself, which leaves most of it for computing.
 const BLOCKS_ALONE: usize = 32;
 const MOST_BLOCKS: usize = 64;
+/// What a block's loads keep in flight. A stage that moves less spends most of its time on signals.
+const BLOCK_LOAD: usize = 64 << 10;
 
 /// A rank's process and GPU.
 pub(crate) type Seat = (u64, GpuInfo);
@@ -22,6 +24,10 @@ pub(crate) struct Team {
     pub blocks: usize,
     pub geometry: Geometry,
     pub arena_bytes: usize,
+    /// The room for a rank's slots.
+    slot_bytes: usize,
+    /// A rank's share of the part of the L2 that staging can stay in.
+    cache_share: usize,
 }
 
 impl Team {
@@ -47,11 +53,9 @@ impl Team {
         let one_process = seats.iter().all(|seat| seat.0 == seats[0].0);
         let one_context = one_process && seats.iter().all(|seat| seat.1.uuid == seats[0].1.uuid);
 
-        // Where a stage costs a context switch, slots are large. Otherwise they should stay in the L2.
-        let (budget, largest_tile) =
-            if stepped { (40 << 20, 1 << 20) } else { (16 << 20, 64 << 10) };
-        let slots = blocks * 2 * (size - 1);
-        let tile = (budget / slots.max(1)).min(largest_tile) / 8192 * 8192;
+        // The user's data passes through the L2 too, and a large L2 keeps some lines twice.
+        let cache_share =
+            seats.iter().map(|seat| seat.1.l2_bytes / 3 / sharers(seat).len()).min().unwrap_or(0);
         // All peers' lines must fit in a block's shared memory.
         let line_capacity = if size <= 8 { 4096 } else { 2048 };
         let mailboxes = blocks * 2 * size;
@@ -67,11 +71,43 @@ impl Team {
             lines: place(mailboxes * HELLO_BYTES),
             slots: place(mailboxes * 2 * line_capacity),
             line_capacity: line_capacity as u32,
-            tile: tile as u32,
+            tile: 0,
             padding: 0,
         };
-        let arena_bytes = place(if one_context { 0 } else { slots * tile }) as usize;
-        Self { size, one_process, one_context, stepped, blocks, geometry, arena_bytes }
+        let mut team = Self {
+            size,
+            one_process,
+            one_context,
+            stepped,
+            blocks,
+            geometry,
+            arena_bytes: geometry.slots as usize,
+            slot_bytes: if stepped { 40 << 20 } else { 16 << 20 },
+            cache_share,
+        };
+        team.limit_blocks(blocks);
+        team.slot_bytes = team.slots() * team.geometry.tile as usize;
+        team.arena_bytes += if one_context { 0 } else { team.slot_bytes };
+        team
+    }
+
+    fn slots(&self) -> usize {
+        self.blocks * 2 * (self.size - 1).max(1)
+    }
+
+    /// Uses at most `most` blocks, and shares the same arena out among them.
+    pub(crate) fn limit_blocks(&mut self, most: usize) {
+        self.blocks = self.blocks.min(most);
+        // Where a stage costs a context switch, slots are large. Otherwise they should stay in the L2.
+        let wanted = match self.stepped {
+            true => 1 << 20,
+            false => {
+                let cached = 1 << (self.cache_share / self.slots()).max(1).ilog2();
+                let least = (BLOCK_LOAD / (self.size - 1).max(1)).next_power_of_two();
+                usize::clamp(cached, least, 2 * BLOCK_LOAD)
+            }
+        };
+        self.geometry.tile = (wanted.min(self.slot_bytes / self.slots()) / 8192 * 8192) as u32;
     }
 
     /// Whether peers may use each other's buffers. A launch that finds that they cannot falls back to
@@ -88,7 +124,14 @@ mod tests {
     /// From each rank's process and GPU.
     fn team(places: &[(u64, u128)], mps: bool) -> Team {
         let seat = |&(process, uuid)| {
-            (process, GpuInfo { uuid, multiprocessors: 132, mps, ..GpuInfo::default() })
+            let gpu = GpuInfo {
+                uuid,
+                multiprocessors: 132,
+                l2_bytes: 50 << 20,
+                mps,
+                ..GpuInfo::default()
+            };
+            (process, gpu)
         };
         Team::new(&places.iter().map(seat).collect::<Vec<_>>())
     }
@@ -107,6 +150,18 @@ mod tests {
             let team = team(&(0..size).map(|process| (process, 7)).collect::<Vec<_>>(), mps);
             assert!(team.stepped || team.blocks * team.size <= 132);
             assert!(team.geometry.tile >= 8192 && team.arena_bytes <= 52 << 20, "{team:?}");
+        }
+    }
+
+    #[test]
+    fn fewer_blocks_get_larger_slots_in_the_same_arena() {
+        for (size, most) in (2..=MAX_PEERS as u64).flat_map(|size| [(size, 1), (size, 7)]) {
+            let whole = team(&(0..size).map(|process| (process, 7)).collect::<Vec<_>>(), true);
+            let mut team = whole.clone();
+            team.limit_blocks(most);
+            let Geometry { slots, tile, .. } = team.geometry;
+            assert!(team.blocks == most && tile >= whole.geometry.tile);
+            assert!(slots as usize + team.slots() * tile as usize <= whole.arena_bytes);
         }
     }
 }

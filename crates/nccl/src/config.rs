@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
-use allring_log::{parse_switch, variable};
+use allring_log::{parse_switch, text_variable, variable};
 
 use crate::status::Failure;
 
@@ -65,15 +65,27 @@ pub(crate) struct Config {
     blocks: [c_int; 2],
 }
 
+/// What a config says that has an effect.
+#[derive(Clone, Copy)]
+pub(crate) struct Choices {
+    pub blocking: bool,
+    /// Unset where a variable sets it, which wins.
+    pub most_blocks: Option<usize>,
+}
+
+impl Choices {
+    pub(crate) const DEFAULT: Self = Self { blocking: true, most_blocks: None };
+}
+
 impl Config {
-    /// Checks a config, and says whether the communicator blocks. It does as `otherwise` if nothing says.
+    /// Checks a config and reads its choices. Those that it leaves open are as in `otherwise`.
     ///
     /// # Safety
     /// `config` must be null or as long as its header says.
-    pub(crate) unsafe fn is_blocking(
+    pub(crate) unsafe fn choices(
         config: *const Self,
-        otherwise: bool,
-    ) -> Result<bool, Failure> {
+        otherwise: Choices,
+    ) -> Result<Choices, Failure> {
         let unset = Self {
             header: Header::default(),
             blocking: UNSET,
@@ -84,7 +96,7 @@ impl Config {
         let Self { blocking, blocks, .. } = unsafe { read(config, unset) }?;
         check_blocks(blocks)?;
         let chosen = match blocking {
-            UNSET => otherwise,
+            UNSET => otherwise.blocking,
             0 | 1 => blocking == 1,
             _ => {
                 return Err(Failure::argument(format!(
@@ -92,8 +104,12 @@ impl Config {
                 )));
             }
         };
-        Ok(variable(&["ALLRING_COMM_BLOCKING", "NCCL_COMM_BLOCKING"], parse_switch)?
-            .unwrap_or(chosen))
+        let blocking = variable(&["ALLRING_COMM_BLOCKING", "NCCL_COMM_BLOCKING"], parse_switch)?;
+        let most_blocks = match text_variable(&["ALLRING_MAX_CTAS", "NCCL_MAX_CTAS"])? {
+            Some(_) => None,
+            None => usize::try_from(blocks[1]).ok().or(otherwise.most_blocks),
+        };
+        Ok(Choices { blocking: blocking.unwrap_or(chosen), most_blocks })
     }
 }
 

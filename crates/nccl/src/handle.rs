@@ -9,6 +9,7 @@ use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, RwLock};
 use allring::{Communicator, Scalar, State};
 use allring_control::lock;
 
+use crate::config::Choices;
 use crate::status::{Answer, Failure, Progress};
 
 pub(crate) type Handle = usize;
@@ -18,6 +19,7 @@ pub(crate) struct Member {
     comm: OnceLock<Result<Communicator, Failure>>,
     pub device: Option<usize>,
     pub blocking: bool,
+    pub most_blocks: Option<usize>,
     pub turns: Turns,
     /// Set by `ncclCommRevoke`, after which the revocation is no error.
     pub revoked: AtomicBool,
@@ -67,12 +69,14 @@ impl Turns {
 }
 
 impl Member {
-    pub(crate) fn new(device: Option<usize>, blocking: bool) -> Arc<Self> {
+    pub(crate) fn new(device: Option<usize>, choices: Choices) -> Arc<Self> {
+        let Choices { blocking, most_blocks } = choices;
         let (comm, turns, revoked, records) = Default::default();
         Arc::new(Self {
             comm,
             device,
             blocking,
+            most_blocks,
             turns,
             revoked,
             on_host: device.is_none().into(),

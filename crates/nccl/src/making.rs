@@ -9,7 +9,7 @@ use allring::{CancelToken, Communicator, Options, UniqueId};
 use allring_log::text_variable;
 use allring_plan::MAX_RANKS;
 
-use crate::config::Config;
+use crate::config::{Choices, Config};
 use crate::group;
 use crate::handle::{self, Handle, Member};
 use crate::status::{Answer, Failure, Progress, give, index};
@@ -73,16 +73,14 @@ unsafe fn init(
     config: *const Config,
 ) -> Answer {
     // SAFETY: the caller's requirements are the same.
-    let (made, blocking) = unsafe { (Destination::new(made)?, Config::is_blocking(config, true)?) };
+    let (made, choices) =
+        unsafe { (Destination::new(made)?, Config::choices(config, Choices::DEFAULT)?) };
     let (id, rank, size) =
         (UniqueId::from_bytes(&id.0)?, index("rank", rank)?, index("size", size)?);
-    let member = Member::new(current_device(), blocking);
-    member.set(Ok(Communicator::new_with(
-        &id,
-        rank,
-        size,
-        &options(member.device)?.blocking(false),
-    )?));
+    let member = Member::new(current_device(), choices);
+    let options =
+        choices.most_blocks.into_iter().fold(options(member.device)?, Options::max_cuda_blocks);
+    member.set(Ok(Communicator::new_with(&id, rank, size, &options.blocking(false))?));
     let wait = |member: Arc<Member>| Ok(member.comm()?.poll_until_done(&CancelToken::new())?);
     made.fill(&member, || group::prepare(Arc::clone(&member), wait))
 }
@@ -98,13 +96,16 @@ unsafe fn derive(
     joins: bool,
     make: impl FnOnce(&Member) -> Result<Option<Communicator>, Failure> + Send + 'static,
 ) -> Answer {
+    let inherited = Choices { blocking: parent.blocking, most_blocks: parent.most_blocks };
     // SAFETY: the caller's requirements are the same.
-    let (made, blocking) =
-        unsafe { (Destination::new(made)?, Config::is_blocking(config, parent.blocking)?) };
-    let child = Member::new(parent.device, blocking);
+    let (made, choices) = unsafe { (Destination::new(made)?, Config::choices(config, inherited)?) };
+    let child = Member::new(parent.device, choices);
     let unborn = Arc::clone(&child);
     let work = move |parent: Arc<Member>| {
         let made = make(&parent);
+        if let (Ok(Some(comm)), Some(blocks)) = (&made, choices.most_blocks) {
+            comm.set_max_cuda_blocks(blocks);
+        }
         let outcome = made.as_ref().map(drop).map_err(Failure::clone);
         made.transpose().into_iter().for_each(|comm| unborn.set(comm));
         outcome
@@ -154,7 +155,7 @@ export! {
         let devices = (0..size).map(device).collect::<Result<Vec<_>, _>>()?;
         let options = devices.iter().copied().map(options).collect::<Result<Vec<_>, _>>()?;
         for comm in Communicator::local_with(&options)? {
-            let (rank, member) = (comm.rank(), Member::new(devices[comm.rank()], true));
+            let (rank, member) = (comm.rank(), Member::new(devices[comm.rank()], Choices::DEFAULT));
             member.set(Ok(comm));
             // SAFETY: the C caller gives room for each rank.
             unsafe { give(made.add(rank), handle::register(&member)) }?;
@@ -188,7 +189,7 @@ export! {
             return Err(Failure::argument(format!("rank {rank} of {size} cannot exclude rank {bad}")));
         }
         // SAFETY: the C caller vouches for the pointers, which are checked before anything is revoked.
-        unsafe { Destination::new(made).and(Config::is_blocking(config, true)) }?;
+        unsafe { Destination::new(made).and(Config::choices(config, Choices::DEFAULT)) }?;
         if flags == SHRINK_ABORT {
             crate::ending::revoke(&parent)?;
         }

@@ -58,7 +58,8 @@ impl DeviceLane {
             cancelled: Arc::new(move || token.is_cancelled()),
             holding: Arc::new(move || holds && !release.is_cancelled()),
         };
-        let engine = Engine::new(gpu, &member.group, &member.gpus, limits)?;
+        let mut engine = Engine::new(gpu, &member.group, &member.gpus, limits)?;
+        engine.limit_blocks(member.settings.max_cuda_blocks);
         Ok(Self {
             proxies: Proxies::default(),
             engine,
@@ -144,6 +145,15 @@ pub(crate) fn synchronize(core: &Core) -> Result<(), Cause> {
 }
 
 impl Communicator {
+    /// For the C ABI, where a split or a shrink has a config of its own: replaces
+    /// [`Options::max_cuda_blocks`](crate::Options::max_cuda_blocks) before the first CUDA call.
+    #[doc(hidden)]
+    pub fn set_max_cuda_blocks(&self, blocks: usize) {
+        if let Ok(Some(core)) = self.core_if_made(Origin::caller("setting a limit")) {
+            core.device.iter().for_each(|lane| lock(lane).engine.limit_blocks(blocks));
+        }
+    }
+
     /// Whether the streams have passed every CUDA call made or replayed so far, so that
     /// [`synchronize`](Self::synchronize) would not wait. It is `false` while another thread is making one.
     pub fn is_synchronized(&self) -> bool {

@@ -3,13 +3,13 @@
 use super::*;
 
 /// A message from every rank to every rank, itself included, and a second to the next rank.
-struct Exchange {
+pub(super) struct Exchange {
     /// Whether this rank sends, the peer, the buffer, and the message.
     ends: Vec<(bool, usize, Buffer, Vec<u8>)>,
 }
 
 impl Exchange {
-    fn new(comm: &Communicator, device: &Device, seed: u64, most: usize) -> Self {
+    pub(super) fn new(comm: &Communicator, device: &Device, seed: u64, most: usize) -> Self {
         let (rank, size, stream) = (comm.rank(), comm.size(), device.stream().unwrap());
         let all = (0..size * size)
             .map(|pair| (pair / size, pair % size))
@@ -28,7 +28,7 @@ impl Exchange {
         Self { ends }
     }
 
-    fn reset(&self, device: &Device) {
+    pub(super) fn reset(&self, device: &Device) {
         for (sends, _, buffer, data) in &self.ends {
             device
                 .stream()
@@ -38,7 +38,7 @@ impl Exchange {
         }
     }
 
-    fn calls<'a>(
+    pub(super) fn calls<'a>(
         &'a self,
         comm: &'a Communicator,
         device: &'a Device,
@@ -58,7 +58,7 @@ impl Exchange {
         })
     }
 
-    fn assert_arrived(&self, device: &Device) {
+    pub(super) fn assert_arrived(&self, device: &Device) {
         for (_, peer, buffer, data) in &self.ends {
             assert!(
                 device.stream().unwrap().read(buffer, data.len()).unwrap() == *data,

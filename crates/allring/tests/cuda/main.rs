@@ -5,6 +5,7 @@
 
 mod failures;
 mod groups;
+mod limits;
 mod ordering;
 mod results;
 #[path = "../support/mod.rs"]

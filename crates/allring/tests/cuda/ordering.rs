@@ -67,6 +67,43 @@ fn calls_run_in_issue_order_across_streams_and_graphs() {
     }
 }
 
+/// Short calls start while the kernel before them is ending, and must still read what it wrote.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_call_that_starts_early_sees_the_result_of_the_one_before() {
+    each_gpu_rank(|comm, device| {
+        const LONGEST: usize = 1 << 20;
+        const ENDS: [usize; 5] = [LONGEST, 300, 200_000, 1, 9000];
+        let stream = device.stream().unwrap();
+        let buffer = stream.allocate(4 * LONGEST).unwrap();
+        stream.write(&buffer, &1u32.to_ne_bytes().repeat(LONGEST)).unwrap();
+        // Each call takes the end of the buffer, so that blocks read what other blocks wrote.
+        let chain = || {
+            ENDS.repeat(20).into_iter().try_for_each(|count| {
+                let span = (buffer.start().wrapping_byte_add(4 * (LONGEST - count)), count);
+                // SAFETY: the buffer outlives the wait below.
+                let buffers = unsafe { device.buffers(DataType::U32, span, span) };
+                let scalar = Scalar::new(if comm.rank() == 0 { 2u32 } else { 1 });
+                comm.all_reduce(buffers, Op::PreMulSum(scalar)).map_err(Failure::from)
+            })
+        };
+        chain().unwrap();
+        let graph = stream.capture(chain).unwrap();
+        comm.barrier().unwrap();
+        // SAFETY: as above.
+        (0..4).for_each(|_| unsafe { stream.replay(&graph) }.unwrap());
+        comm.synchronize().unwrap();
+        let expected = (0..LONGEST).flat_map(|index| {
+            let calls = ENDS.iter().filter(|&&count| index >= LONGEST - count).count();
+            3u32.wrapping_pow(100 * calls as u32).to_ne_bytes()
+        });
+        assert!(stream.read(&buffer, 4 * LONGEST).unwrap().into_iter().eq(expected));
+    });
+    for ranks in [Threads(2), Processes(2)] {
+        job(ranks).run();
+    }
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn graphs_replay_among_eager_calls() {

@@ -1,0 +1,121 @@
+// Small pieces travel with the hello, in *lines* of words that carry their own marks: one trip and
+// no fence, for twice the bytes. A block has one chunk of each piece.
+#pragma once
+#include "block.cuh"
+
+struct Inline {
+  const Block& block;
+  const Call& call;
+
+  // Threads are dealt out to the ranks, ours last, and each takes one vector of a chunk at a time.
+  struct Item {
+    u32 rank, vector;
+  };
+
+  __device__ u32 items() const { return call.ranks << call.line_shift; }
+  __device__ Item item(u32 index) const {
+    return {block.peer_at(1 + (index >> call.line_shift)), index & (1 << call.line_shift) - 1};
+  }
+
+  // The item's vector of a piece, and how many bytes of the chunk are left from there on.
+  __device__ Piece locate(const Cut& cut, Item item) const {
+    const u32 within = item.vector * VECTOR, at = blockIdx.x * cut.chunk + within;
+    return {cut.start + at, within < cut.chunk && at < u32(cut.bytes) ? u32(cut.bytes) - at : 0};
+  }
+
+  // The first half of a vector's line. The second is a line's capacity further on.
+  __device__ char* line(u32 at, u32 from, u32 vector) const {
+    return block.arena(at) + call.geometry.lines +
+           2 * block.mailbox(from) * call.geometry.line_capacity + vector * VECTOR;
+  }
+
+  __device__ uint4* arrival(u32 rank, u32 vector) const {
+    extern __shared__ uint4 arrivals[];
+    return arrivals + (rank << call.line_shift) + vector;
+  }
+
+  // Reads what an item sends, if it sends anything in this launch.
+  __device__ bool fetch(u32 index, uint4& data) const {
+    if (index >= items()) return false;
+    const Item to = item(index);
+    const Piece piece = locate(call.each[to.rank].send, to);
+    if (piece.bytes == 0 || !block.runs(to.rank == call.rank)) return false;
+    data = load_vector(piece.start, piece.bytes);
+    return true;
+  }
+
+  __device__ void deliver(Item from, uint4 data) const {
+    if (call.shape != MOVE) {
+      *arrival(from.rank, from.vector) = data;
+    } else {
+      const Piece piece = locate(block.receive(from.rank), from);
+      store_vector(piece.start, data, piece.bytes);
+    }
+  }
+
+  __device__ void post(Item to, uint4 data) const {
+    if (to.rank == call.rank) return deliver(to, data);
+    char* first = line(to.rank, call.rank, to.vector);
+    store_relaxed((ulonglong2*)first, PRESENT | data.x, PRESENT | data.y);
+    store_relaxed((ulonglong2*)(first + call.geometry.line_capacity), PRESENT | data.z,
+                  PRESENT | data.w);
+  }
+
+  __device__ void collect(Item from) const {
+    if (locate(block.receive(call.shape == MOVE ? from.rank : call.rank), from).bytes == 0) return;
+    ulonglong2 *first = (ulonglong2*)line(call.rank, from.rank, from.vector),
+               *second = (ulonglong2*)((char*)first + call.geometry.line_capacity), low, high;
+    const auto arrived = [&] {
+      low = load_relaxed(first), high = load_relaxed(second);
+      return (low.x & low.y & high.x & high.y & PRESENT) != 0;
+    };
+    if (!block.shared.watch.wait(from.rank, arrived)) return;
+    *first = *second = {};
+    deliver(from, make_uint4(low.x, low.y, high.x, high.y));
+  }
+
+  __device__ void combine() const {
+    const Cut& output = block.receive(call.rank);
+    const auto sum_vector = [&](auto sum) {
+      const Piece piece = locate(output, {call.rank, threadIdx.x});
+      if (piece.bytes == 0) return;
+      uint4 held[sum.LEAVES];
+#pragma unroll
+      for (int rank = 0; rank < sum.LEAVES; rank++)
+        held[rank] = sum.has(rank) ? *arrival(rank, threadIdx.x) : sum.nothing();
+      store_vector(piece.start, sum(held), piece.bytes);
+    };
+    if (with_quick_sum(call.signature, call.ranks, sum_vector)) return;
+    const Piece piece = block.mine(output, 0);
+    if (threadIdx.x < call.ranks) reduction.sources[threadIdx.x] = (char*)arrival(threadIdx.x, 0);
+    if (threadIdx.x == 0) {
+      reduction.sinks[0] = piece.start;
+      reduction.set_chunks(0, piece.bytes, output.chunk, 1, false);
+    }
+    __syncthreads();
+    reduce_rest(0);
+  }
+
+  // Returns false if the block has failed.
+  __device__ bool run() const {
+    // The first load overlaps those of `begin`.
+    uint4 data;
+    bool fetched = fetch(threadIdx.x, data);
+    if (!block.begin()) return false;
+    if (block.runs(0)) block.say_hello();
+#pragma unroll 1
+    for (u32 index = threadIdx.x; index < items(); fetched = fetch(index += THREADS, data))
+      if (fetched) post(item(index), data);
+    if (!block.runs(1)) return true;
+
+    if (block.in_hello_warp()) block.hear<INLINE>(true);
+#pragma unroll 1
+    for (u32 index = threadIdx.x; index < call.ranks - 1 << call.line_shift; index += THREADS)
+      collect(item(index));
+    if (block.all_failed()) return false;
+    block.admit_next();
+    if (call.shape != MOVE) combine();
+    block.finish(0);
+    return true;
+  }
+};
