@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times allring's libnccl.so beside NVIDIA's NCCL, with all ranks on one GPU, and prints the ratios.
+"""Times allring's libnccl.so beside NVIDIA's, with all ranks on one GPU, and prints the ratios.
 
 Builds allring and nccl_bench.cu, which checks every result. Each round runs both libraries once, in
 a new order, so that the machine's drift falls on both alike. A ratio is NCCL's median over
