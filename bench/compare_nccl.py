@@ -26,9 +26,6 @@ SIZES = [1 << 10, 32 << 10, 1 << 20, 16 << 20, 256 << 20]
 COLLECTIVES = ["all-reduce", "all-gather", "reduce-scatter", "all-to-all"]
 CASES = ["mps:2", "mps:4", "threads:2", "threads:4", "threads:8", "processes:2"]
 
-# The first NCCL with NCCL_MULTI_RANK_GPU_ENABLE.
-SHARES_A_GPU = (2, 30, 0)
-
 # Microseconds, by what was timed and bytes.
 Times = dict[tuple[str, int], float]
 
@@ -80,9 +77,12 @@ def nvidia_library(path: str, case: Case) -> Library | None:
         ctypes.CDLL(path).ncclGetVersion(ctypes.byref(code))
     except OSError as error:
         sys.exit(f"cannot load NCCL: {error}")
-    version = (code.value // 10000, code.value // 100 % 100, code.value % 100)
-    name = "NCCL " + ".".join(map(str, version))
-    if version >= SHARES_A_GPU:
+    name = f"NCCL {code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
+    mapped = (
+        line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()
+    )
+    file = next(Path(file) for file in mapped if "libnccl" in file)
+    if b"MULTI_RANK_GPU_ENABLE" in file.read_bytes():
         return Library(name, path, {"NCCL_MULTI_RANK_GPU_ENABLE": "1"})
     if case.kind == "threads":
         print(f"{name} refuses threads that share a GPU, so allring runs alone.")
