@@ -5,7 +5,8 @@ use crate::abi::{ALARM_BYTES, Geometry, HELLO_BYTES, MAX_PEERS};
 
 /// Blocks for a rank that has its GPU to itself, which leaves most of it for computing.
 const BLOCKS_ALONE: usize = 32;
-const MOST_BLOCKS: usize = 64;
+/// Each block has slots of its own.
+const MOST_STAGING_BLOCKS: usize = 64;
 /// What a block's loads keep in flight. A stage that moves less spends most of its time on signals.
 const BLOCK_LOAD: usize = 64 << 10;
 
@@ -49,9 +50,10 @@ impl Team {
             1 => BLOCKS_ALONE.min(seat.1.multiprocessors),
             ranks => seat.1.multiprocessors / ranks,
         };
-        let blocks = seats.iter().map(fair_share).min().unwrap_or(1).clamp(1, MOST_BLOCKS);
         let one_process = seats.iter().all(|seat| seat.0 == seats[0].0);
         let one_context = one_process && seats.iter().all(|seat| seat.1.uuid == seats[0].1.uuid);
+        let most = if one_context && !stepped { usize::MAX } else { MOST_STAGING_BLOCKS };
+        let blocks = seats.iter().map(fair_share).min().unwrap_or(1).clamp(1, most);
 
         // The user's data passes through the L2 too, and a large L2 keeps some lines twice.
         let cache_share =
