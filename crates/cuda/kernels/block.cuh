@@ -193,8 +193,7 @@ struct Block {
       const bool same_call = heard.sequence == shared.before.calls + 1 &&
                              heard.kind == call.signature.kind &&
                              heard.detail == call.signature.detail;
-      // Where pairs have their own counts, a peer may agree with ours although we disagree with
-      // its.
+      // Where pairs have their own counts, a peer can agree with us while we disagree with it.
       stranger = !present || !same_call || heard.count != count && !call.pairwise;
       if (present && (!same_call || heard.count != count) && shared.watch.fail(MISMATCHED, rank)) {
         shared.watch.theirs = {heard.sequence, heard.count, heard.kind, heard.detail};

@@ -60,7 +60,7 @@ pub(crate) fn plan(job: &DeviceCall, team: &Team, rank: Rank) -> Plan {
 
     let longest = layout.longest() * element;
     let per_block = match protocol {
-        Protocol::Inline => (INLINE_BYTES_PER_BLOCK / size.next_power_of_two()).min(line_capacity),
+        Protocol::Inline => INLINE_BYTES_PER_BLOCK / size.next_power_of_two(),
         _ => BYTES_PER_BLOCK,
     };
     let blocks =
