@@ -21,7 +21,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-TIME_LIMIT_SECONDS = 300
 SIZES = [1 << 10, 32 << 10, 1 << 20, 16 << 20, 256 << 20]
 COLLECTIVES = ["all-reduce", "all-gather", "reduce-scatter", "all-to-all"]
 CASES = ["mps:2", "mps:4", "threads:2", "threads:4", "threads:8", "processes:2"]
@@ -65,8 +64,11 @@ class Library:
         environment = os.environ | {"LD_PRELOAD": self.path, "NCCL_SOCKET_IFNAME": "lo"}
         if threads:
             environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
-        lines = output_of(list(map(str, command)), environment | self.variables).splitlines()
-        rows = (line.split() for line in lines if line.partition(" ")[0].isdigit())
+        try:
+            output = output_of(list(map(str, command)), environment | self.variables, options.limit)
+        except subprocess.SubprocessError as error:
+            sys.exit(f"with {self.name}: {error}")
+        rows = (line.split() for line in output.splitlines() if line.partition(" ")[0].isdigit())
         return {(name, int(size)): float(time) for size, name, time in rows}
 
 
@@ -92,22 +94,20 @@ def nvidia_library(path: str, case: Case) -> Library | None:
     return Library(name, path, {"SEPARATE_HOSTS": "1"})
 
 
-def output_of(command: list[str], environment: dict[str, str]) -> str:
+def output_of(command: list[str], environment: dict[str, str], seconds: float) -> str:
     """Ends all of the command's processes if it fails."""
     with (
         tempfile.TemporaryFile("w+") as output,
         subprocess.Popen(command, env=environment, stdout=output, process_group=0) as process,
     ):
         try:
-            process.wait(TIME_LIMIT_SECONDS)
-        except subprocess.TimeoutExpired:
-            sys.exit(f"{' '.join(command)} took over {TIME_LIMIT_SECONDS} s")
+            process.wait(seconds)
         finally:
             if process.returncode != 0:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
         if process.returncode != 0:
-            sys.exit(f"{' '.join(command)} exited with status {process.returncode}")
+            raise subprocess.CalledProcessError(process.returncode, command)
         output.seek(0)
         return output.read()
 
@@ -175,6 +175,7 @@ def main() -> None:
     add("--calls", type=int, default=0, help="in a batch: 20, or 400 for threads below 16 MiB")
     add("--overlap", action="store_true", help="time a matrix product beside one call")
     add("--rounds", type=int, default=5)
+    add("--limit", type=float, default=120, help="seconds after which a run counts as hung")
     add("--nccl", default="libnccl.so.2", help="NVIDIA's library; default: the installed one")
     add("--alone", action="store_true", help="leave NCCL out")
     add("--allring", type=Path, help="allring's libnccl.so, if it is built already")
