@@ -64,10 +64,7 @@ class Library:
         environment = os.environ | {"LD_PRELOAD": self.path, "NCCL_SOCKET_IFNAME": "lo"}
         if threads:
             environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
-        try:
-            output = output_of(list(map(str, command)), environment | self.variables, options.limit)
-        except subprocess.SubprocessError as error:
-            sys.exit(f"with {self.name}: {error}")
+        output = output_of(list(map(str, command)), environment | self.variables, options.limit)
         rows = (line.split() for line in output.splitlines() if line.partition(" ")[0].isdigit())
         return {(name, int(size)): float(time) for size, name, time in rows}
 
@@ -160,7 +157,14 @@ def compare(program: Path, allring: Path, case: Case, options: argparse.Namespac
     with private_mps() if case.kind == "mps" else contextlib.nullcontext():
         for _ in range(options.rounds):
             for library in random.sample(libraries, len(libraries)):
-                rounds[library.name].append(library.measure(program, case, options))
+                try:
+                    rounds[library.name].append(library.measure(program, case, options))
+                except subprocess.SubprocessError as error:
+                    if library is not nvidia:
+                        sys.exit(f"allring failed: {error}")
+                    print(f"{library.name} failed, and is left out: {error}")
+                    libraries.remove(library)
+                    del rounds[library.name]
     print_table(rounds)
 
 
