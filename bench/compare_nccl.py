@@ -80,8 +80,8 @@ def nvidia_library(path: str, case: Case) -> Library | None:
     mapped = (
         line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()
     )
-    file = next(Path(file) for file in mapped if "libnccl" in file)
-    if b"MULTI_RANK_GPU_ENABLE" in file.read_bytes():
+    files = {Path(file) for file in mapped if "libnccl" in file} | {Path(path)}
+    if any(file.is_file() and b"MULTI_RANK_GPU_ENABLE" in file.read_bytes() for file in files):
         return Library(name, path, {"NCCL_MULTI_RANK_GPU_ENABLE": "1"})
     if case.kind == "threads":
         print(f"{name} refuses threads that share a GPU, so allring runs alone.")

@@ -260,6 +260,13 @@ struct Block {
 
   // Stops every block of every rank that waits, now and in later calls.
   __device__ void raise_alarm() const {
+    // Only the first block takes part in every call, so its count is the one to report.
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      const u64 missed = load_relaxed(&call.station.alarm->calls) - shared.before.calls;
+      shared.watch.call.sequence += missed;
+      shared.watch.theirs.sequence += missed;
+    }
     shared.watch.report();
     if (threadIdx.x < call.ranks) store_relaxed(&((Alarm*)arena(threadIdx.x))->failed, 1);
   }

@@ -204,6 +204,7 @@ fn calls_that_differ_in_type_operator_or_root_are_mismatched() {
             let error = comm.run(call).and_then(|_| comm.synchronize()).unwrap_err();
             println!("a mismatch was named after {:.1?}", start.elapsed());
             assert_blames(&error, ErrorKind::Mismatch, &[0, 1]);
+            assert_says(&error, &["rank 0 called #2 ", "rank 1 called #2 "]);
             assert_says(error, &both);
         }
     });
