@@ -27,6 +27,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     return (char*)(desk + 1) + (2 * way + (before + chunk) % 2) * RELAY_SLOT;
   };
   if (threadIdx.x == 0) watch.begin(call.station, call.signature, 0, 0);
+  // Until now the verdict is whatever the last kernel on this multiprocessor left there.
+  __syncthreads();
   bool failed = watch.all_failed();
 
   if (blockIdx.x == 0 && !failed) {

@@ -211,6 +211,23 @@ fn calls_that_differ_in_type_operator_or_root_are_mismatched() {
     [Threads(2), Processes(2), Hosts(2, 1)].into_iter().for_each(run_and_show_times);
 }
 
+/// A failed kernel leaves its verdict behind in shared memory.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_failed_call_does_not_spoil_the_next_communicator() {
+    each_gpu_rank(|world, device| {
+        for seed in 0..40 {
+            let comm = world.split(Some(0), 0).unwrap().unwrap();
+            sum(&comm, device, 1, seed).run(&comm).unwrap();
+            let mut mismatched = sum(&comm, device, 1000 + comm.rank(), seed);
+            world.barrier().unwrap();
+            let enqueued = comm.run(mismatched.call()).map(drop);
+            assert_eq!(enqueued.and(comm.synchronize()).unwrap_err().kind(), ErrorKind::Mismatch);
+        }
+    });
+    [Processes(2), Hosts(2, 1)].into_iter().for_each(|ranks| drop(job(ranks).run()));
+}
+
 fn run_and_show_times(ranks: Ranks) {
     show_times(ranks, &job(ranks).run()[0]);
 }
