@@ -63,6 +63,9 @@ pub(crate) struct Config {
     blocking: c_int,
     cluster_size: c_int,
     blocks: [c_int; 2],
+    network: *const c_char,
+    network_hints: [c_int; 2],
+    name: *const c_char,
 }
 
 /// What a config says that has an effect.
@@ -78,6 +81,26 @@ impl Choices {
 }
 
 impl Config {
+    const UNSET: Self = Self {
+        header: Header { size: 0, magic: 0, version: 0 },
+        blocking: UNSET,
+        cluster_size: UNSET,
+        blocks: [UNSET; 2],
+        network: std::ptr::null(),
+        network_hints: [UNSET; 2],
+        name: std::ptr::null(),
+    };
+
+    /// # Safety
+    /// `config` must be null or as long as its header says, and its name must be null or terminated.
+    pub(crate) unsafe fn name(config: *const Self) -> Result<Option<String>, Failure> {
+        // SAFETY: the caller vouches for both.
+        unsafe {
+            let Self { name, .. } = read(config, Self::UNSET)?;
+            Ok((!name.is_null()).then(|| CStr::from_ptr(name).to_string_lossy().into()))
+        }
+    }
+
     /// Checks a config and reads its choices. Those that it leaves open are as in `otherwise`.
     ///
     /// # Safety
@@ -86,14 +109,8 @@ impl Config {
         config: *const Self,
         otherwise: Choices,
     ) -> Result<Choices, Failure> {
-        let unset = Self {
-            header: Header::default(),
-            blocking: UNSET,
-            cluster_size: UNSET,
-            blocks: [UNSET; 2],
-        };
         // SAFETY: the caller's requirements are the same.
-        let Self { blocking, blocks, .. } = unsafe { read(config, unset) }?;
+        let Self { blocking, blocks, .. } = unsafe { read(config, Self::UNSET) }?;
         check_blocks(blocks)?;
         let chosen = match blocking {
             UNSET => otherwise.blocking,

@@ -73,15 +73,20 @@ unsafe fn init(
     config: *const Config,
 ) -> Answer {
     // SAFETY: the caller's requirements are the same.
-    let (made, choices) =
-        unsafe { (Destination::new(made)?, Config::choices(config, Choices::DEFAULT)?) };
+    let (made, choices, name) = unsafe {
+        (Destination::new(made)?, Config::choices(config, Choices::DEFAULT)?, Config::name(config)?)
+    };
     let (id, rank, size) =
         (UniqueId::from_bytes(&id.0)?, index("rank", rank)?, index("size", size)?);
     let member = Member::new(current_device(), choices);
     let options =
         choices.most_blocks.into_iter().fold(options(member.device)?, Options::max_cuda_blocks);
     member.set(Ok(Communicator::new_with(&id, rank, size, &options.blocking(false))?));
-    let wait = |member: Arc<Member>| Ok(member.comm()?.poll_until_done(&CancelToken::new())?);
+    let wait = move |member: Arc<Member>| {
+        let comm = member.comm()?;
+        comm.poll_until_done(&CancelToken::new())?;
+        Ok(name.iter().try_for_each(|name| comm.set_name(name))?)
+    };
     made.fill(&member, || group::prepare(Arc::clone(&member), wait))
 }
 
@@ -98,13 +103,19 @@ unsafe fn derive(
 ) -> Answer {
     let inherited = Choices { blocking: parent.blocking, most_blocks: parent.most_blocks };
     // SAFETY: the caller's requirements are the same.
-    let (made, choices) = unsafe { (Destination::new(made)?, Config::choices(config, inherited)?) };
+    let (made, choices, name) = unsafe {
+        (Destination::new(made)?, Config::choices(config, inherited)?, Config::name(config)?)
+    };
     let child = Member::new(parent.device, choices);
     let unborn = Arc::clone(&child);
     let work = move |parent: Arc<Member>| {
         let made = make(&parent);
         if let (Ok(Some(comm)), Some(blocks)) = (&made, choices.most_blocks) {
             comm.set_max_cuda_blocks(blocks);
+        }
+        if let (Ok(Some(comm)), Some(name)) = (&made, name) {
+            // It fails only where init has.
+            let _ = comm.set_name(&name);
         }
         let outcome = made.as_ref().map(drop).map_err(Failure::clone);
         made.transpose().into_iter().for_each(|comm| unborn.set(comm));

@@ -33,7 +33,7 @@ const OWN: [&str; 12] = [
     "TRANSPORT",
 ];
 /// These may follow `NCCL_` too.
-const SHARED: [&str; 11] = [
+const SHARED: [&str; 12] = [
     "COMM_BLOCKING",
     "COMM_ID",
     "DEBUG",
@@ -43,6 +43,7 @@ const SHARED: [&str; 11] = [
     "IB_DISABLE",
     "IB_GID_INDEX",
     "IB_HCA",
+    "MAX_CTAS",
     "NET_PLUGIN",
     "SOCKET_IFNAME",
 ];

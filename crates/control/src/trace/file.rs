@@ -140,11 +140,7 @@ mod tests {
             .unwrap();
         trace.file.set_len(trace.file.metadata().unwrap().len() - 6).unwrap();
         TraceFile::open(file.path()).unwrap().append(b",{\"n\":3}\n", PATIENCE).unwrap();
-        let json: serde_json::Value =
-            serde_json::from_slice(&std::fs::read(file.path()).unwrap()).unwrap();
-        assert_eq!(
-            json["traceEvents"].as_array().unwrap()[1..],
-            [1, 3].map(|n| serde_json::json!({"n": n}))
-        );
+        let text = std::fs::read_to_string(file.path()).unwrap();
+        assert_eq!(text.split_once('\n').unwrap().1, ",{\"n\":1}\n,{\"n\":3}\n]}\n");
     }
 }

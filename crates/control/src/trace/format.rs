@@ -1,19 +1,36 @@
 //! Turns one rank's events into lines of a trace.
 
 use std::collections::{HashMap, HashSet};
+use std::fmt::{self, Display, Write};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime};
 
 use allring_log::log;
 use allring_plan::{Keyword, Rank, Signature};
-use serde_json::{Value, json};
 
 use super::{Event, Happening, MOST_EVENTS, Track};
 use crate::Card;
 use crate::recorder::Entry;
 use crate::secret::fingerprint;
 use crate::wire::{Lane, encode};
+
+/// Prints as a JSON string. `serde_json` would add trait implementations that can break type inference in
+/// programs that use this library.
+struct Quoted<T>(T);
+
+impl<T: Display> Display for Quoted<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_char('"')?;
+        for character in self.0.to_string().chars() {
+            match character {
+                '"' | '\\' | ..' ' => write!(f, "\\u{:04x}", u32::from(character))?,
+                _ => f.write_char(character)?,
+            }
+        }
+        f.write_char('"')
+    }
+}
 
 /// One line of the timeline: a track's calls, or its waits.
 type Row = (Track, bool);
@@ -49,14 +66,16 @@ impl Formatter {
                 1 => format!("rank {rank} ({})", card.whereabouts()),
                 _ => card.whereabouts(),
             };
-            formatter.write(json!({"ph": "M", "name": "process_name", "args": {"name": name}}));
+            formatter.write(&format!(
+                r#""ph":"M","name":"process_name","args":{{"name":{}}}"#,
+                Quoted(name)
+            ));
         }
         formatter
     }
 
-    fn write(&mut self, mut event: Value) {
-        event["pid"] = self.pid.into();
-        self.lines.extend(format!(",{event}\n").as_bytes());
+    fn write(&mut self, fields: &str) {
+        self.lines.extend(format!(",{{\"pid\":{},{fields}}}\n", self.pid).as_bytes());
     }
 
     fn tid(&self, (Track { group, rank, lane }, waits): Row) -> u32 {
@@ -75,43 +94,46 @@ impl Formatter {
     }
 
     fn name_row(&mut self, row: Row) {
-        let (tid, name) = (self.tid(row), self.title(row));
-        self.write(json!({"ph": "M", "name": "thread_name", "tid": tid, "args": {"name": name}}));
+        let (tid, name) = (self.tid(row), Quoted(self.title(row)));
+        self.write(&format!(
+            r#""ph":"M","name":"thread_name","tid":{tid},"args":{{"name":{name}}}"#
+        ));
     }
 
     pub(super) fn add(&mut self, Event { at, track, happening }: Event) {
         let mut time = self.start.1 + (at - self.start.0).as_secs_f64() * 1e6;
         let row = (track, matches!(happening, Happening::Waited(..)));
+        let details =
+            |call, peer| format!(r#""args":{{"call":{}}}"#, Quoted(Entry { call, peer, hash: 0 }));
         let call = |phase, call: Signature, peer| {
             let name = call.collective().map_or("unknown", Keyword::name);
-            json!({"ph": phase, "name": name, "args": {"call": Entry { call, peer, hash: 0 }.to_string()}})
+            format!(r#""ph":"{phase}","name":"{name}",{}"#, details(call, peer))
         };
-        // Sends and receives overlap, and these find each other by their id.
-        let overlapping = |mut event: Value, number| {
-            event["cat"] = "message".into();
-            event["name"] = self.title(row).into();
-            event["id2"] = json!({"local": format!("{:08x}-{}-{number}", track.group, track.rank)});
-            event
+        // Sends and receives overlap, so the two ends of each find each other by an id.
+        let overlapping = |phase, number| {
+            let (name, id) =
+                (Quoted(self.title(row)), format!("{}-{}-{number}", track.group, track.rank));
+            format!(r#""ph":"{phase}","cat":"message","name":{name},"id2":{{"local":"{id}"}}"#)
         };
-        let mut event = match happening {
-            Happening::Began(signature) => call("B", signature, None),
+        let fields = match happening {
+            Happening::Began(signature) => call('B', signature, None),
             Happening::Ended(Some(algorithm)) => {
-                json!({"ph": "E", "args": {"algorithm": algorithm.name()}})
+                format!(r#""ph":"E","args":{{"algorithm":"{algorithm}"}}"#)
             }
-            Happening::Ended(None) => json!({"ph": "E", "args": {"failed": true}}),
+            Happening::Ended(None) => r#""ph":"E","args":{"failed":true}"#.into(),
             Happening::Posted(number, signature, peer) => {
-                overlapping(call("b", signature, peer), number)
+                format!("{},{}", overlapping('b', number), details(signature, peer))
             }
-            Happening::Delivered(number) => overlapping(json!({"ph": "e"}), number),
-            Happening::Enqueued(signature, peer) => call("i", signature, peer),
+            Happening::Delivered(number) => overlapping('e', number),
+            Happening::Enqueued(signature, peer) => call('i', signature, peer),
             Happening::Waited(peer, length) => {
-                let length = length.as_nanos() as f64 / 1e3;
+                let length = length.as_secs_f64() * 1e6;
                 time -= length;
-                json!({"ph": "X", "name": format!("waiting for rank {peer}"), "dur": length})
+                format!(r#""ph":"X","name":"waiting for rank {peer}","dur":{length:.3}"#)
             }
             Happening::Overflowed => {
                 log!(Warn, Init, track.rank, "the trace stops here, at {MOST_EVENTS} events");
-                json!({"ph": "i", "name": "the trace is full"})
+                r#""ph":"i","name":"the trace is full""#.into()
             }
             Happening::Named(name) => {
                 self.names.insert(track.group, name);
@@ -122,8 +144,6 @@ impl Formatter {
         if track.lane != Lane::Mail && self.rows.insert(row) {
             self.name_row(row);
         }
-        event["tid"] = self.tid(row).into();
-        event["ts"] = ((time * 1e3).round() / 1e3).into();
-        self.write(event);
+        self.write(&format!(r#""tid":{},"ts":{time:.3},{fields}"#, self.tid(row)));
     }
 }

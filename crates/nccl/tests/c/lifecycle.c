@@ -126,6 +126,23 @@ static void a_mismatch_shows_both_calls(void) {
   OK(ncclCommAbort(comm));
 }
 
+static void a_name_in_the_config_reaches_the_trace(void) {
+  char path[] = "/tmp/allring-trace-XXXXXX", trace[4096] = "";
+  int file = mkstemp(path);
+  setenv("ALLRING_TRACE", path, 1);
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.commName = "tensor parallel";
+  ncclComm_t comm;
+  ncclResult_t made = ncclCommInitRankConfig(&comm, size, id, rank, &config);
+  unlink(path);
+  float value = 1;
+  CHECK(made == ncclSuccess);
+  CHECK(ncclAllReduce(&value, &value, 1, ncclFloat, ncclSum, comm, NULL) == ncclSuccess);
+  CHECK(ncclCommDestroy(comm) == ncclSuccess);
+  CHECK(read(file, trace, sizeof trace - 1) > 0 && strstr(trace, "tensor parallel"));
+  close(file);
+}
+
 static void variables_set_blocking_and_the_deadline(void) {
   ncclComm_t comm;
   CHECK(setenv("NCCL_COMM_BLOCKING", "0", 1) == 0 && setenv("ALLRING_TIMEOUT", "300ms", 1) == 0);
@@ -140,5 +157,6 @@ int main(void) {
   run_ranks(1, -1, abort_ends_an_init_and_a_call);
   run_ranks(3, 1, survivors_carry_on);
   run_ranks(2, -1, a_mismatch_shows_both_calls);
+  run_ranks(1, -1, a_name_in_the_config_reaches_the_trace);
   run_ranks(1, -1, variables_set_blocking_and_the_deadline);
 }
