@@ -263,7 +263,7 @@ fn both_sides_name_a_protocol_version_that_differs() {
     job.start_rank(1);
     let (mut socket, mut answer) = (newer.accept().unwrap().0, Vec::new());
     socket.write_all(INTRODUCTION).and_then(|()| socket.read_to_end(&mut answer)).unwrap();
-    assert!(answer.ends_with(b"allring\0\x01\0"));
+    assert!(answer.ends_with(b"allring\0\x02\0"));
     job.succeed([1]);
 
     drop(newer);
