@@ -5,7 +5,8 @@
 use std::collections::BTreeSet;
 
 use allring_plan::{
-    Collective, CostModel, Problem, Topology, WINDOW, message_limit, order, predict, schedule,
+    Collective, CostModel, DEPTH, Problem, Topology, WINDOW, message_limit, order, predict,
+    schedule,
 };
 
 const SIZES: [usize; 2] = [8, 16 << 20];
@@ -23,8 +24,10 @@ fn print_row(hosts: usize, each: usize, speed: usize) {
         peers.extend(schedule(problem, algorithm, &topology, 0).expect("as above").peers());
         print!(" {bytes} B in {:.3} ms by {algorithm};", time / 1e6);
     }
-    // A link buffers a window of messages and one more, each way.
-    let buffers = peers.len() * 2 * (WINDOW + 1) * message_limit(&topology);
+    // A link buffers a window of messages and one more, each way. Shared memory adds trays and a bulletin.
+    let local = peers.iter().filter(|&&peer| peer < each).count();
+    let messages = peers.len() * 2 * (WINDOW + 1) + local * (2 * (DEPTH + 1) + WINDOW);
+    let buffers = messages * message_limit(&topology);
     let control = (2 * order::levels(size) as usize).saturating_sub(1);
     println!(
         " rank 0 has {} links of at most {:.1} MiB in all, and {control} heartbeat peers",
