@@ -29,4 +29,5 @@ cargo new --quiet --vcs none user
 cargo add --quiet --manifest-path user/Cargo.toml --git "file://$root" allring
 cp source/crates/allring/examples/train.rs user/src/main.rs
 cargo build --quiet --manifest-path user/Cargo.toml
-command/bin/allring run -n 2 -- target/debug/user | tee /dev/stderr | grep -c "step 100: loss 0.0000" >/dev/null
+command/bin/allring run -n 2 -- target/debug/user | tee losses
+grep -q "step 100: loss 0.0000" losses
