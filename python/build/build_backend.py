@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import os
 import shutil
 import subprocess
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -40,9 +42,11 @@ def add_binaries(settings: Settings) -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--profile", default="release")
     profile = parser.parse_known_args(maturin.get_maturin_pep517_args(settings))[0].profile
-    command = ["cargo", "build", "--locked", f"--profile={profile}"]
+    # Without the extension, dependencies get other features and maturin compiles them again.
+    command = ["cargo", "build", "--workspace", "--locked", f"--profile={profile}"]
     command.append("--message-format=json-render-diagnostics")
-    messages = subprocess.check_output(command, text=True).splitlines()
+    variables = os.environ | {"PYO3_PYTHON": sys.executable, "PYO3_BUILD_EXTENSION_MODULE": "1"}
+    messages = subprocess.check_output(command, env=variables, text=True).splitlines()
     made = [Path(name) for line in messages for name in json.loads(line).get("filenames", [])]
     folder = Path("python/allring/bin")
     shutil.rmtree(folder, ignore_errors=True)
