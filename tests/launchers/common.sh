@@ -1,16 +1,16 @@
 # shellcheck shell=bash
-# What tests/launchers.sh and tests/slurm.sh share. It builds what they run, and makes the folder $work.
+# What tests/launchers.sh and tests/slurm.sh share. They run the binaries of the installed Python package, in the
+# folder $built, and get the folder $work.
 
 root=$PWD
-built=$(realpath -m "${CARGO_TARGET_DIR:-target}")/debug
 python=${PYTHON:-$root/target/python/bin/python}
 rank=("$python" "$root/tests/launchers/rank.py")
 ranks=3
 passed=0
 failed=0
 
-"$python" -c 'import allring' || { echo "Run tests/run.sh first, or set PYTHON." >&2 && exit 1; }
-cargo build --quiet
+built=$("$python" -c 'import allring; print(*allring.__path__)')/bin ||
+  { echo "Run tests/run.sh first, or set PYTHON." >&2 && exit 1; }
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 ln -s "$built/libnccl.so" "$work/libnccl.so.2"

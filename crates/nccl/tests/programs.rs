@@ -15,6 +15,16 @@ typedef struct CUstream_st* cudaStream_t;
 typedef struct CUevent_st* cudaEvent_t;
 ";
 
+const VALGRIND: &[&str] = &[
+    "valgrind",
+    "--quiet",
+    "--error-exitcode=9",
+    "--fair-sched=yes",
+    "--leak-check=full",
+    "--show-leak-kinds=definite",
+    "--errors-for-leak-kinds=definite",
+];
+
 fn library() -> PathBuf {
     std::env::current_exe().unwrap().with_file_name("libnccl.so")
 }
@@ -70,20 +80,15 @@ fn c_programs_work_with_our_header() {
 }
 
 #[test]
+#[ignore = "needs Valgrind"]
+fn c_programs_are_clean_under_valgrind_with_our_header() {
+    run_programs(&own_header(), VALGRIND);
+}
+
+#[test]
 #[ignore = "needs Valgrind, and NVIDIA's nccl.h in the folder NCCL_INCLUDE"]
-fn c_programs_are_clean_under_valgrind_with_either_header() {
-    let valgrind = [
-        "valgrind",
-        "--quiet",
-        "--error-exitcode=9",
-        "--fair-sched=yes",
-        "--leak-check=full",
-        "--show-leak-kinds=definite",
-        "--errors-for-leak-kinds=definite",
-    ];
-    for include in [std::env::var_os("NCCL_INCLUDE").expect("NCCL_INCLUDE").into(), own_header()] {
-        run_programs(&include, &valgrind);
-    }
+fn c_programs_are_clean_under_valgrind_with_nvidias_header() {
+    run_programs(std::env::var_os("NCCL_INCLUDE").expect("NCCL_INCLUDE").as_ref(), VALGRIND);
 }
 
 /// symbols.txt has the functions of NCCL 2.32's header, and the others that its clients import.

@@ -67,7 +67,7 @@ fn check_all(
 
 #[test]
 fn every_schedule_is_right_for_1_to_64_ranks() {
-    for &algorithm in SCHEDULED {
+    let check_sizes = |algorithm| {
         let placed = matches!(algorithm, Algorithm::Ring | Algorithm::TwoLevel);
         for size in 1..=64 {
             for topology in placements(size).iter().take(if placed { 4 } else { 1 }) {
@@ -76,7 +76,12 @@ fn every_schedule_is_right_for_1_to_64_ranks() {
                 }
             }
         }
-    }
+    };
+    std::thread::scope(|scope| {
+        for &algorithm in SCHEDULED {
+            scope.spawn(move || check_sizes(algorithm));
+        }
+    });
 }
 
 #[test]
