@@ -3,7 +3,7 @@
 mod support;
 
 use std::os::unix::process::ExitStatusExt;
-use std::sync::OnceLock;
+use std::sync::{Barrier, OnceLock};
 
 use allring::{Call, CancelToken, Communicator, ErrorKind, State, UniqueId};
 use rustix::process::Signal;
@@ -337,5 +337,22 @@ fn cancelling_data_that_is_under_way_to_a_stopped_peer_revokes_the_communicator(
         job.signal(1, Signal::STOP);
         job.post("released");
         job.succeed([0]);
+    }
+}
+
+/// The peers dial the rank that is leaving, and may find it gone before they have read its reason.
+#[test]
+fn the_reason_for_leaving_arrives_before_the_departure() {
+    for size in [2, 3, 12].repeat(25) {
+        let met = Barrier::new(size);
+        on_threads(&vec![options(); size], |comm| {
+            comm.barrier().unwrap();
+            met.wait();
+            if comm.rank() == 1 {
+                return comm.revoke();
+            }
+            let error = failure(comm.run(Call::receive(&mut [0u8], 1, 0)));
+            assert_blames(&error, ErrorKind::Cancelled, &[1]);
+        });
     }
 }

@@ -31,8 +31,8 @@ impl Want {
 
 pub(super) enum Role {
     Dialling(Want, Instant),
-    /// `heard` once a note has come, which shows that the peer too counts the line as open, and so
-    /// will say goodbye on it.
+    /// `heard` once a note has come, which shows that the peer sends on this line, and so will say
+    /// goodbye on it.
     Control {
         peer: Rank,
         heard: bool,
@@ -86,6 +86,8 @@ impl Service {
         log!(Trace, Net, self.shared.rank, "dialling rank {peer}: {error}");
         match error.kind() {
             _ if is_exhaustion(error) => self.give_up("connecting to a peer", error),
+            // What it said last may be unread, and the end of that line will tell how it went.
+            ConnectionRefused if self.has_control_line(peer) => {}
             // Nobody is at the address, or somebody else is.
             ConnectionRefused | InvalidData | PermissionDenied | Unsupported => {
                 let cards = &self.shared.cards;
@@ -106,6 +108,13 @@ impl Service {
                 self.routes.retain(|&to, route| to != peer || matches!(route, Route::Open(_)))
             }
         }
+    }
+
+    fn has_control_line(&self, to: Rank) -> bool {
+        self.roles.values().any(|role| match *role {
+            Role::Control { peer, .. } | Role::Dialling(Want::Control(peer), _) => peer == to,
+            Role::Dialling(Want::Link(..), _) => false,
+        })
     }
 
     /// Records how our own request for a link ended, unless the peer's request got there first.
@@ -187,14 +196,16 @@ impl Service {
         Ok(())
     }
 
-    /// Two ranks that dial each other at once keep both lines, and each sends on its first.
+    /// Two ranks that dial each other at once keep both lines, and each sends only on its first, so that
+    /// no note overtakes another.
     fn open_control(&mut self, line: Line, peer: Rank) {
         self.roles.insert(line, Role::Control { peer, heard: false });
         self.board.open(line);
+        if matches!(self.routes.get(&peer), Some(Route::Open(_))) {
+            return;
+        }
         self.board.send(line, &encode(&Note::Pong), None);
-        if !matches!(self.routes.get(&peer), Some(Route::Open(_)))
-            && let Some(Route::Opening(notes)) = self.routes.insert(peer, Route::Open(line))
-        {
+        if let Some(Route::Opening(notes)) = self.routes.insert(peer, Route::Open(line)) {
             notes.into_iter().for_each(|(note, descriptor)| self.send(peer, note, descriptor));
         }
     }

@@ -29,6 +29,10 @@ const GOODBYE_PATIENCE: Duration = Duration::from_millis(50);
 /// How much longer it waits for a peer on another host to confirm: enough for TCP to send it again.
 const RETRANSMISSION: Duration = Duration::from_millis(300);
 
+/// How long callers are not told that nobody answers at a rank's address. If the rank gave a reason for
+/// leaving, that is still on its way through other ranks, ahead of its goodbye.
+const EXPLANATION_PATIENCE: Duration = Duration::from_millis(500);
+
 pub(super) struct Service {
     shared: Arc<Shared>,
     board: Switchboard,
@@ -44,6 +48,8 @@ pub(super) struct Service {
     /// Dials to try again, with the time of the first attempt.
     redials: Vec<(Want, Instant)>,
     next_redial: Instant,
+    /// Departures that callers have not been told of, with the time when they must be.
+    unexplained: HashMap<Rank, (Departure, Instant)>,
     watchers: Vec<Weak<dyn Watcher>>,
     leaving: bool,
 }
@@ -51,7 +57,7 @@ pub(super) struct Service {
 impl Service {
     pub(super) fn new(shared: Arc<Shared>, board: Switchboard) -> Self {
         let membership = Membership::new(shared.rank, shared.cards.len(), shared.peer_timeout);
-        let (roles, routes, redials, watchers) = Default::default();
+        let (roles, routes, redials, unexplained, watchers) = Default::default();
         let (start, next_redial) = (Instant::now(), Instant::now());
         Self {
             elections: Elections::new(&shared),
@@ -66,6 +72,7 @@ impl Service {
             routes,
             redials,
             next_redial,
+            unexplained,
             watchers,
             leaving: false,
         }
@@ -74,8 +81,10 @@ impl Service {
     pub(super) fn run(mut self) {
         self.apply_effects();
         while !self.leaving {
-            let busy =
-                !self.watchers.is_empty() || !self.redials.is_empty() || self.paths.is_searching();
+            let busy = !self.watchers.is_empty()
+                || !self.redials.is_empty()
+                || !self.unexplained.is_empty()
+                || self.paths.is_searching();
             let longest = if busy {
                 WATCH_EVERY
             } else {
@@ -94,9 +103,10 @@ impl Service {
         self.reception.close();
         let goodbye =
             encode(&Note::Fact(Fact::Gone { rank: self.shared.rank, how: Departure::Left }));
-        for (&line, _) in self.roles.iter().filter(|(_, role)| matches!(role, Role::Control { .. }))
-        {
-            self.board.send(line, &goodbye, None);
+        for route in self.routes.values() {
+            if let Route::Open(line) = *route {
+                self.board.send(line, &goodbye, None);
+            }
         }
         while !self.board.flushed() && Instant::now() < deadline {
             self.board.wait(Duration::from_millis(1));
@@ -130,6 +140,9 @@ impl Service {
                 .for_each(|(want, since)| self.dial(want, since));
         }
         self.apply_effects();
+        for (rank, (how, _)) in self.unexplained.extract_if(|_, (_, due)| *due <= Instant::now()) {
+            lock(&self.shared.desk).gone.insert(rank, how);
+        }
         if Instant::now() >= self.reviews.1 {
             self.reviews = (self.reviews.0 + 1, Instant::now() + REVIEW_EVERY);
             inquest::review(&self.shared, self.reviews.0);
@@ -182,7 +195,14 @@ impl Service {
     fn learn(&mut self, fact: Fact) {
         let mut desk = lock(&self.shared.desk);
         match fact {
+            Fact::Gone { rank, how: how @ (Departure::Refused | Departure::Vanished) }
+                if !desk.gone.contains_key(&rank) =>
+            {
+                self.unexplained.insert(rank, (how, Instant::now() + EXPLANATION_PATIENCE));
+                self.elections.note_departure(rank, &self.membership);
+            }
             Fact::Gone { rank, how } => {
+                self.unexplained.remove(&rank);
                 desk.groups
                     .values()
                     .for_each(|group| group.note_departure(&self.shared, rank, how));
