@@ -19,7 +19,8 @@ const TURN: f64 = 1500.0;
 /// Nanoseconds to combine a byte, or to read or write one of a rank's own memory.
 const OWN_BYTE: f64 = 0.005;
 
-/// The share of the time that a link idles when several hosts fill it at once, batch after batch.
+/// The share of the time that a link idles when hosts fill it at once, batch after batch, for each
+/// sender after the first. Measured with BBR on 4 to 12 hosts; Reno idles less.
 const STALLS: f64 = 0.05;
 
 /// What a transport costs, in nanoseconds.
@@ -113,10 +114,11 @@ impl CostModel {
             && let Some((pipeline, ours)) = survey_pipeline(problem, topology, widening)
         {
             let wins = |&bits: &u32| {
-                let (bytes, limit) = (1 << (bits - 1), message_limit(topology));
+                let (bytes, limit) = (1usize << (bits - 1), message_limit(topology));
                 let rival = found.iter().find(|found| found.0 == model.pick(bytes));
                 rival.is_some_and(|(algorithm, theirs)| {
-                    let stalls = theirs.stalls(*algorithm, topology) * bytes as f64;
+                    let after_first_batch = bytes.saturating_sub(limit * topology.size());
+                    let stalls = theirs.stalls(*algorithm, topology) * after_first_batch as f64;
                     ours.estimate.time(bytes, limit) < theirs.estimate.time(bytes, limit) + stalls
                 })
             };
@@ -191,7 +193,8 @@ impl Survey {
     /// Nanoseconds for a byte that a pipeline would save, beyond what the estimate shows.
     fn stalls(&self, algorithm: Algorithm, topology: &Topology) -> f64 {
         let all_at_once = matches!(algorithm, Algorithm::Direct | Algorithm::TwoLevel);
-        if all_at_once && topology.hosts().len() > 2 { STALLS * self.on_wire } else { 0.0 }
+        let more_senders = if all_at_once { topology.hosts().len().saturating_sub(2) } else { 0 };
+        STALLS * more_senders as f64 * self.on_wire
     }
 }
 

@@ -124,12 +124,13 @@ fn only_large_all_reduces_between_hosts_are_pipelined() {
             .inspect(|_| assert_eq!(model.pick(bytes), Algorithm::TwoLevel))
             .is_some()
     };
-    for mut topology in [grid(3, 3), grid(4, 1)] {
+    for mut topology in [grid(3, 3), grid(4, 1), grid(8, 1), grid(12, 1)] {
         assert!(pipelined(SUM, topology.clone(), None, 16 << 20));
         topology.crowding = topology.size() as f64 / 2.0;
         assert!(pipelined(SUM, topology, None, 16 << 20));
     }
     assert!(!pipelined(SUM, grid(3, 3), None, 64 << 10));
+    assert!(!pipelined(SUM, grid(8, 8), None, 64 << 10));
     assert!(!pipelined(SUM, grid(3, 3), Some(Algorithm::Direct), 16 << 20));
     for (hosts, each) in [(1, 9), (2, 1), (512, 8)] {
         assert!(!pipelined(SUM, grid(hosts, each), None, 1 << 30));
