@@ -21,7 +21,7 @@ from shaped_hosts import PREFIX, network
 
 BYTES, RATE, ROUNDS, CALLS = 16 << 20, 1e9 / 8, 5, 3
 # Hosts, and ranks on each.
-SHAPES = [(4, 1), (8, 1), (12, 1), (3, 3)]
+SHAPES = [(4, 1), (8, 1), (12, 1), (16, 1), (3, 3)]
 
 
 def seconds_per_call(data: torch.Tensor, group: dist.ProcessGroup, calls: int = CALLS) -> float:

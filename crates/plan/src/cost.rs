@@ -23,6 +23,9 @@ const OWN_BYTE: f64 = 0.005;
 /// sender after the first. Measured with BBR on 4 to 12 hosts; Reno idles less.
 const STALLS: f64 = 0.05;
 
+/// Two loads that differ by this share are the same.
+const ROUNDING: f64 = 1e-9;
+
 /// What a transport costs, in nanoseconds.
 struct Prices {
     /// From a send's end to the message being visible.
@@ -113,6 +116,11 @@ impl CostModel {
         if found.iter().any(|found| found.0 == Algorithm::TwoLevel)
             && let Some((pipeline, ours)) = survey_pipeline(problem, topology, widening)
         {
+            // A ring, where the order allows one, feeds each link from one host and never stalls.
+            let ring = found.iter().find(|(algorithm, ring)| {
+                *algorithm == Algorithm::Ring && ring.on_wire <= ours.on_wire * (1.0 + ROUNDING)
+            });
+            let ours = ring.map_or(&ours, |ring| &ring.1);
             let wins = |&bits: &u32| {
                 let (bytes, limit) = (1usize << (bits - 1), message_limit(topology));
                 let rival = found.iter().find(|found| found.0 == model.pick(bytes));
@@ -123,8 +131,8 @@ impl CostModel {
                 })
             };
             if let Some(bits) = (1..=usize::BITS).rev().take_while(wins).last() {
-                model.best[bits as usize..].fill(Algorithm::TwoLevel);
-                model.pipeline = Some((bits, pipeline));
+                model.best[bits as usize..].fill(ring.map_or(Algorithm::TwoLevel, |ring| ring.0));
+                model.pipeline = ring.is_none().then_some((bits, pipeline));
             }
         }
         model
@@ -190,7 +198,7 @@ struct Survey {
 }
 
 impl Survey {
-    /// Nanoseconds for a byte that a pipeline would save, beyond what the estimate shows.
+    /// Nanoseconds for a byte that a pipeline or a ring would save, beyond what the estimate shows.
     fn stalls(&self, algorithm: Algorithm, topology: &Topology) -> f64 {
         let all_at_once = matches!(algorithm, Algorithm::Direct | Algorithm::TwoLevel);
         let more_senders = if all_at_once { topology.hosts().len().saturating_sub(2) } else { 0 };

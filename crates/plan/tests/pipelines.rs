@@ -141,3 +141,13 @@ fn only_large_all_reduces_between_hosts_are_pipelined() {
     let free = CostModel::new(Problem { ordered: false, ..SUM }, &grid(3, 3), 1, None);
     assert!(free.pipeline(1 << 30).is_none());
 }
+
+#[test]
+fn a_ring_takes_the_place_of_the_pipeline_where_the_order_is_free() {
+    for hosts in [4, 8, 12, 16] {
+        let model = CostModel::new(Problem { ordered: false, ..SUM }, &grid(hosts, 1), 1, None);
+        assert_eq!(model.pick(16 << 20), Algorithm::Ring, "{hosts} hosts");
+        assert!(model.pipeline(16 << 20).is_none());
+        assert_ne!(model.pick(64), Algorithm::Ring);
+    }
+}
