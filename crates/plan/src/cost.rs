@@ -114,13 +114,16 @@ impl CostModel {
         });
         let mut model = Self { best, pipeline: None };
         if found.iter().any(|found| found.0 == Algorithm::TwoLevel)
-            && let Some((pipeline, ours)) = survey_pipeline(problem, topology, widening)
+            && let Some((pipeline, piped)) = survey_pipeline(problem, topology, widening)
         {
             // A ring, where the order allows one, feeds each link from one host and never stalls.
             let ring = found.iter().find(|(algorithm, ring)| {
-                *algorithm == Algorithm::Ring && ring.on_wire <= ours.on_wire * (1.0 + ROUNDING)
+                *algorithm == Algorithm::Ring && ring.on_wire <= piped.on_wire * (1.0 + ROUNDING)
             });
-            let ours = ring.map_or(&ours, |ring| &ring.1);
+            let (steady, ours, pipeline) = match ring {
+                Some((_, ring)) => (Algorithm::Ring, ring, None),
+                None => (Algorithm::TwoLevel, &piped, Some(pipeline)),
+            };
             let wins = |&bits: &u32| {
                 let (bytes, limit) = (1usize << (bits - 1), message_limit(topology));
                 let rival = found.iter().find(|found| found.0 == model.pick(bytes));
@@ -131,8 +134,8 @@ impl CostModel {
                 })
             };
             if let Some(bits) = (1..=usize::BITS).rev().take_while(wins).last() {
-                model.best[bits as usize..].fill(ring.map_or(Algorithm::TwoLevel, |ring| ring.0));
-                model.pipeline = ring.is_none().then_some((bits, pipeline));
+                model.best[bits as usize..].fill(steady);
+                model.pipeline = pipeline.map(|pipeline| (bits, pipeline));
             }
         }
         model
