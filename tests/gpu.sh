@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the tests that need a GPU.
 #
-#   tests/gpu.sh [plain] [mps] [sanitizer] [torch] [faults] [jax] [cupy] [plugin]
+#   tests/gpu.sh [plain] [mps] [sanitizer] [torch] [faults] [jax] [cupy] [plugin] [inspecting]
 #
 # With no names it runs them all. FILTER picks Rust tests by name, and JOBS of them run at once (default 4).
 # On a machine without cargo, set BUILT to a folder with
@@ -51,16 +51,18 @@ under_mps() (
   export CUDA_MPS_PIPE_DIRECTORY=$folder CUDA_MPS_LOG_DIRECTORY=$folder
   trap 'echo quit | nvidia-cuda-mps-control; rm -rf "$folder"' EXIT
   nvidia-cuda-mps-control -d
-  # Killing or stopping an MPS client can wedge the server. Jobs that overlap could crowd out each other's blocks.
-  JOBS=1 run_tests --skip signalled_ "$@"
+  "$@"
 )
 
-[ $# -gt 0 ] || set -- plain mps sanitizer torch faults jax cupy plugin
+[ $# -gt 0 ] || set -- plain mps sanitizer torch faults jax cupy plugin inspecting
 for part; do
   echo "== $part"
   case $part in
     plain) run_tests ${FILTER:+"$FILTER"} ;;
-    mps) if has nvidia-cuda-mps-control; then under_mps ${FILTER:+"$FILTER"}; fi ;;
+    # Killing or stopping an MPS client can wedge the server. Jobs that overlap could crowd out each other's blocks.
+    mps) if has nvidia-cuda-mps-control; then
+      JOBS=1 under_mps run_tests --skip signalled_ ${FILTER:+"$FILTER"}
+    fi ;;
     # It serialises kernels, so it gets the test in which none waits for another. Asking whether an event
     # or a peer is ready is not a memory error.
     sanitizer) if has compute-sanitizer; then
@@ -76,6 +78,11 @@ for part; do
     jax) if has jax; then client jax_collectives; fi ;;
     cupy) if has cupy; then client cupy_calls; client cupy_calls 8; client max_ctas; fi ;;
     plugin) if has cupy; then python3 "$root/tests/clients/stock_nccl_plugin.py" "$built"; fi ;;
+    inspecting) if has cupy; then
+      check=(python3 "$root/tests/clients/check_inspection.py" "$built/allring")
+      "${check[@]}"
+      if has nvidia-cuda-mps-control; then under_mps "${check[@]}" mapped mapped-graph; fi
+    fi ;;
     *) echo "there is no part called $part" >&2; exit 2 ;;
   esac
 done
