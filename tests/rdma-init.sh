@@ -29,4 +29,28 @@ verdict=passed
 for program in /tests/*; do
   "$program" --ignored --test-threads 1 --color never "$(cat /filter)" || verdict=FAILED
 done
+
+# doctor_says PATTERN...: `allring doctor` must print a line that matches each.
+doctor_says() {
+  allring doctor >/tmp/findings || verdict=FAILED
+  cat /tmp/findings
+  for pattern; do
+    grep -Eq "$pattern" /tmp/findings || { echo "The doctor did not say: $pattern" && verdict=FAILED; }
+  done
+}
+ulimit -l unlimited
+doctor_says '^ok +rdma +verbs would use rxe0' '^note +rdma +down0:1 is down' '^ok +verbs .*right result'
+
+# A container's limits are tried here too, where they can harm nothing else.
+mount -t cgroup2 none /sys/fs/cgroup
+cd /sys/fs/cgroup
+echo '+cpu +memory +pids' >cgroup.subtree_control
+mkdir -p job/step
+echo '100000 100000' >job/cpu.max
+echo 200M >job/memory.max
+echo 100 >job/pids.max
+echo $$ >job/step/cgroup.procs
+ulimit -l 64
+doctor_says '^note +cpu +.*only 1 core' '^WARNING +limits +only 100 threads' '^WARNING +limits +only 200 MiB' \
+  '^WARNING +limits +RDMA needs'
 echo "RDMA tests $verdict"

@@ -52,6 +52,7 @@ make_guest() {
   add "$provider" "${provider#"$root"}"
   add "$conformance" tests/conformance
   add "$jobs" tests/verbs
+  add target/debug/allring bin/allring
   # The guest loads them in the order of their names.
   modules=(dummy crc32_generic udp_tunnel ip6_udp_tunnel ib_core ib_uverbs rdma_rxe)
   for index in "${!modules[@]}"; do
@@ -67,6 +68,7 @@ make_guest() {
 CPATH=$root/usr/include cargo test -p allring-transport --lib verbs -- --include-ignored
 conformance=$(build -p allring-transport --test conformance)
 jobs=$(build -p allring --test verbs)
+cargo build -p allring-cli
 make_guest "${1:-}"
 
 LD_LIBRARY_PATH=$libraries QEMU_MODULE_DIR=$root/usr/lib/x86_64-linux-gnu/qemu \

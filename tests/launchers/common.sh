@@ -52,7 +52,11 @@ expect() {
 
 # check_launcher NAME COMMAND...: the command starts $ranks ranks of the program that follows it.
 check_launcher() {
-  expect "$1: bench" success "$ranks rank.s. as processes" "${@:2}" "$built/allring" bench all-reduce -e 64K -f 16 -n 2
+  rm -f "$work/trace.json"
+  ALLRING_TRACE=$work/trace.json expect "$1: bench" success "$ranks rank.s. as processes" "${@:2}" \
+    "$built/allring" bench all-reduce -e 64K -f 16 -n 2
+  expect "$1: one trace of all ranks" success "^$ranks\$" grep -c '"process_name"' "$work/trace.json"
+  expect "$1: doctor" success "ok +job +$ranks rank.s. on 1 host" "${@:2}" "$built/allring" doctor
   expect "$1: several inits, one interrupted" success "rank 0 ok" "${@:2}" "${rank[@]}" \
     join make_id join interrupt join linger
 }
