@@ -1,8 +1,8 @@
 //! How a thread waits for links: it spins, then yields, then sleeps.
 
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -95,7 +95,8 @@ impl Waiter {
 #[derive(Default)]
 pub struct Interest {
     sockets: Vec<(RawFd, PollFlags)>,
-    doorbells: Vec<(Arc<Segment>, usize)>,
+    /// Weak, since the progress thread may keep an interest for long after its links have closed.
+    doorbells: Vec<(Weak<Segment>, usize)>,
     silent: bool,
 }
 
@@ -107,8 +108,8 @@ impl Interest {
 
     pub(crate) fn add_doorbell(&mut self, segment: &Arc<Segment>, side: usize) {
         segment.flags(side).asleep.store(1, SeqCst);
-        if !self.doorbells.iter().any(|(known, _)| Arc::ptr_eq(known, segment)) {
-            self.doorbells.push((Arc::clone(segment), side));
+        if !self.doorbells.iter().any(|(known, _)| known.as_ptr() == Arc::as_ptr(segment)) {
+            self.doorbells.push((Arc::downgrade(segment), side));
         }
     }
 
@@ -132,7 +133,9 @@ impl Interest {
         let nanoseconds = (waited / 8).clamp(SHORTEST_SLEEP, longest).subsec_nanos();
         let timeout = Timespec { tv_sec: 0, tv_nsec: nanoseconds.into() };
         // Whatever ends the sleep, the caller polls again.
-        if let Some((segment, side)) = self.doorbells.first().filter(|_| self.sockets.is_empty()) {
+        if let Some((segment, side)) = self.doorbells.first().filter(|_| self.sockets.is_empty())
+            && let Some(segment) = segment.upgrade()
+        {
             let _ =
                 futex::wait(&segment.flags(*side).asleep, futex::Flags::empty(), 1, Some(&timeout));
         } else {

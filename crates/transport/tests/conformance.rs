@@ -2,6 +2,7 @@
 
 mod suite;
 
+use std::fs;
 use std::io::ErrorKind;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
@@ -38,6 +39,20 @@ conformance!(
     rdma,
     verbs
 );
+
+/// The progress thread can be left with an interest on which it never sleeps.
+#[test]
+fn watching_a_link_does_not_keep_its_memory_mapped() {
+    let is_mapped = || fs::read_to_string("/proc/self/maps").unwrap().contains("memfd:watched");
+    let memory = memfd_create("watched", MemfdFlags::ALLOW_SEALING).unwrap();
+    let mut link = ShmLink::open(memory.as_fd(), true, suite::LIMIT).unwrap();
+    let mut interest = Interest::default();
+    link.watch(Direction::Receive, &mut interest);
+    assert!(is_mapped());
+    drop(link);
+    assert!(!is_mapped());
+    interest.sleep(Duration::ZERO);
+}
 
 /// A sleep also ends by itself, so the suite cannot tell whether a link woke it.
 #[test]
