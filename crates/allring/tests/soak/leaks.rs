@@ -12,11 +12,35 @@ fn entries(folder: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
+/// The inode numbers of the shared memory that this process has mapped.
+pub(crate) fn mapped_memories() -> BTreeSet<String> {
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    let shared = maps.lines().filter(|line| line.contains("/memfd:"));
+    shared.map(|line| line.split_whitespace().nth(4).unwrap().to_owned()).collect()
+}
+
+/// Others may be mapped by now: a peer that is ahead shares memory for the next communicator. The progress
+/// thread lets go of a link's memory when it wakes.
+pub(crate) fn assert_unmapped(memories: &BTreeSet<String>) {
+    allow_a_moment(|| mapped_memories().is_disjoint(memories));
+    assert!(
+        mapped_memories().is_disjoint(memories),
+        "the old communicator's memory is still mapped"
+    );
+}
+
+fn allow_a_moment(is_settled: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !is_settled() && start.elapsed() < Duration::from_secs(10) {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
 #[derive(Debug, PartialEq)]
 pub(crate) struct Holdings {
     descriptors: usize,
     threads: usize,
-    pub mappings: usize,
+    memories: BTreeSet<String>,
 }
 
 impl Holdings {
@@ -24,16 +48,13 @@ impl Holdings {
         Self {
             descriptors: entries("/proc/self/fd").count(),
             threads: entries("/proc/self/task").count(),
-            mappings: fs::read_to_string("/proc/self/maps").unwrap().matches("/memfd:").count(),
+            memories: mapped_memories(),
         }
     }
 
     /// A thread is still listed for a moment after it has been joined.
     pub(crate) fn assert_restored(&self) {
-        let start = Instant::now();
-        while Self::now() != *self && start.elapsed() < Duration::from_secs(10) {
-            std::thread::sleep(Duration::from_millis(1));
-        }
+        allow_a_moment(|| Self::now() == *self);
         assert_eq!(Self::now(), *self, "a leak");
     }
 }

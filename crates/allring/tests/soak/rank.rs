@@ -6,7 +6,7 @@ use allring::{Communicator, Error, Op};
 use allring_trial::{Case, Device, Rng, Trial};
 
 use crate::event::{Event, Stage};
-use crate::leaks::Holdings;
+use crate::leaks::{self, Holdings};
 use crate::support::{length, setting};
 
 /// After this many calls the ranks agree on whether to finish.
@@ -92,12 +92,13 @@ impl Rank {
 
     fn shrink(&mut self) -> allring::Result<()> {
         Event::Shrinking { succeeded: self.succeeded }.report();
+        let old_memories = leaks::mapped_memories();
         let shrunk = self.comm.shrink()?;
         let own = self.members[self.comm.rank()];
         self.members = shrunk.survivors.iter().map(|&rank| self.members[rank]).collect();
         (self.comm, self.succeeded) = (shrunk.communicator, 0);
         assert_eq!((self.members[self.comm.rank()], self.members.len()), (own, self.comm.size()));
-        assert_eq!(Holdings::now().mappings, 0, "the old communicator's memory is still mapped");
+        leaks::assert_unmapped(&old_memories);
         self.rng = Rng::new(Rng::at(setting("CALL_SEED"), self.members.len() as u64));
         Event::Shrunk { survivors: self.members.clone(), completed: shrunk.completed }.report();
         Ok(())
