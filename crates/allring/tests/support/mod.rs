@@ -235,7 +235,7 @@ impl Job {
             assert!(status.success(), "rank {rank} ended with {status}");
             let output = self.output(rank);
             assert!(output.contains("running 1 test"), "rank {rank} ran nothing");
-            println!("--- rank {rank}\n{output}");
+            println!("--- rank {rank}\n{}", without_repeats(&output));
             output
         };
         ranks.into_iter().map(finish).collect()
@@ -250,11 +250,24 @@ impl Drop for Job {
         }
         if std::thread::panicking() {
             eprintln!("{} ranks with {:?}", self.size, self.variables);
-            self.ranks
-                .iter()
-                .for_each(|(rank, _)| eprintln!("--- rank {rank}\n{}", self.output(*rank)));
+            let mut outputs: Vec<_> =
+                self.ranks.iter().map(|&(rank, _)| (rank, self.output(rank))).collect();
+            // A log that is cut short keeps its end, so the likeliest cause goes last.
+            outputs.sort_by_key(|(_, output)| output.contains("panicked"));
+            for (rank, output) in outputs {
+                eprintln!("--- rank {rank}\n{}", without_repeats(&output));
+            }
         }
     }
+}
+
+fn without_repeats(output: &str) -> String {
+    let lines: Vec<_> = output.lines().collect();
+    let shorten = |run: &[&str]| match run {
+        [line, _, ..] if !line.is_empty() => format!("{line} ({} times)\n", run.len()),
+        _ => format!("{}\n", run[0]),
+    };
+    lines.chunk_by(|one, next| one == next).map(shorten).collect()
 }
 
 /// Options whose deadline gives a test of threads its time limit.
