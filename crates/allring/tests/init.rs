@@ -134,6 +134,26 @@ fn a_rank_that_dies_during_init_is_named() {
 }
 
 #[test]
+fn a_frozen_rendezvous_is_blamed_instead_of_the_rank_that_it_keeps_out() {
+    in_each_rank(|rank, _| {
+        let error = failure(Communicator::from_env());
+        assert_blames(&error, ErrorKind::Timeout, &[0]);
+        if rank == 1 {
+            assert_says(error, &["rank 0's rendezvous", "stopped answering", "for rank 2 to join"]);
+        }
+    });
+    let job = Job::new(3).set("NCCL_DEBUG", "INFO").set("ALLRING_TIMEOUT", "3s");
+    let mut job = job.set_on(0, "ALLRING_TIMEOUT", "4m");
+    for rank in 0..2 {
+        job.start_rank(rank);
+        eventually("it to join", || job.output(rank).contains("joined the").then_some(()));
+    }
+    job.signal(0, Signal::STOP);
+    job.start_rank(2);
+    job.succeed([1, 2]);
+}
+
+#[test]
 fn a_bad_variable_is_an_error_that_names_it() {
     in_each_rank(|_, _| {
         let error = Communicator::from_env().unwrap_err();

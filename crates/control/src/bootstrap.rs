@@ -21,6 +21,8 @@ use crate::{Candidates, Card, InterfaceFilter, MOST_ADDRESSES, Rendezvous, Ticke
 const SLICE: Duration = Duration::from_millis(20);
 /// How long a rank that gives up goes on with a handshake, so that it can tell the others.
 const HANDSHAKE_GRACE: Duration = Duration::from_millis(500);
+/// How long a rank that has timed out waits for a sign of life from the rendezvous.
+const ANSWER_GRACE: Duration = Duration::from_secs(1);
 const WARN_AFTER: Duration = Duration::from_secs(10);
 
 /// What a rank brings to the rendezvous.
@@ -74,15 +76,13 @@ impl Application<'_> {
             application: &self,
             start: Instant::now(),
             warned: false,
+            timed_out: false,
             missing: Vec::new(),
             host,
         };
         let mut connection = visit.connect()?;
-        visit.join(&mut connection).inspect_err(|fault| {
-            let text = format!("rank {} gave up: {fault}", self.rank);
-            let blamed = if fault.ranks.is_empty() { vec![self.rank] } else { fault.ranks.clone() };
-            connection
-                .send(&encode(&Request::Quit(Fault::new(fault.kind, text).blaming(blamed))), None);
+        let outcome = visit.join(&mut connection);
+        outcome.map_err(|fault| visit.quit(&mut connection, fault)).inspect_err(|fault| {
             if let Some(hosted) = &rendezvous {
                 // The error waits until we have lingered, and the user should not.
                 if fault.kind == ErrorKind::PeerLost {
@@ -98,6 +98,7 @@ struct Visit<'a> {
     application: &'a Application<'a>,
     start: Instant,
     warned: bool,
+    timed_out: bool,
     /// The ranks that had not come when we last heard.
     missing: Vec<Rank>,
     /// A rank in the process that runs the rendezvous.
@@ -106,11 +107,15 @@ struct Visit<'a> {
 
 impl Visit<'_> {
     fn awaited(&self) -> (String, Vec<Rank>) {
+        match self.missing.is_empty() {
+            true => self.rendezvous(),
+            false => (format!("{} to join", name_ranks(&self.missing)), self.missing.clone()),
+        }
+    }
+
+    fn rendezvous(&self) -> (String, Vec<Rank>) {
         let address = self.application.ticket.address();
         match self.host {
-            _ if !self.missing.is_empty() => {
-                (format!("{} to join", name_ranks(&self.missing)), self.missing.clone())
-            }
             Some(host) => (format!("rank {host}'s rendezvous at {address}"), vec![host]),
             None => (format!("the rendezvous at {address}"), Vec::new()),
         }
@@ -124,6 +129,7 @@ impl Visit<'_> {
             return Err(Fault::new(ErrorKind::Cancelled, text).blaming([rank]));
         }
         if waited >= timeout {
+            self.timed_out = true;
             let (awaited, ranks) = self.awaited();
             let text = format!("timed out after {timeout:?} waiting for {awaited}");
             return Err(Fault::new(ErrorKind::Timeout, text).blaming(ranks));
@@ -210,6 +216,38 @@ impl Visit<'_> {
                     return Err(self.host.map_or_else(maker, |host| Fault::lost(host, &how)));
                 }
             }
+        }
+    }
+
+    /// Tells the others why this rank gives up, and returns the fault to report. A rendezvous repeats that to
+    /// every rank that has joined. If it does not, it has frozen, and the missing ranks could not join.
+    fn quit(&self, connection: &mut Connection, fault: Fault) -> Fault {
+        let rank = self.application.rank;
+        let text = format!("rank {rank} gave up: {fault}");
+        let blamed = if fault.ranks.is_empty() { vec![rank] } else { fault.ranks.clone() };
+        connection
+            .send(&encode(&Request::Quit(Fault::new(fault.kind, text).blaming(blamed))), None);
+        if !(self.timed_out && !self.missing.is_empty() && self.stays_silent(connection)) {
+            return fault;
+        }
+        let (rendezvous, host) = self.rendezvous();
+        Fault::new(fault.kind, format!("{rendezvous} has stopped answering, and init {fault}"))
+            .blaming(host)
+    }
+
+    /// A cancellation ends the wait, with nothing proven.
+    fn stays_silent(&self, connection: &mut Connection) -> bool {
+        let start = Instant::now();
+        loop {
+            let is_over = start.elapsed() >= ANSWER_GRACE;
+            connection.flush();
+            if !matches!(connection.receive(), Ok(None)) || (self.application.cancelled)() {
+                return false;
+            }
+            if is_over {
+                return true;
+            }
+            connection.wait(SLICE);
         }
     }
 
