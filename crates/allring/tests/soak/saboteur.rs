@@ -101,8 +101,8 @@ impl Saboteur {
         (0..self.size).filter(|&rank| !disabled(rank) && !is_done(&self.events(rank))).collect()
     }
 
-    fn sleep_up_to(&mut self, most: Duration) {
-        sleep(Duration::from_micros(self.rng.below(most.as_micros() as usize) as u64));
+    fn up_to(&mut self, most: Duration) -> Duration {
+        Duration::from_micros(self.rng.below(most.as_micros() as usize) as u64)
     }
 
     /// For a fault in init, one rank starts late, and the first burst falls about when it joins.
@@ -134,17 +134,26 @@ impl Saboteur {
             self.inject(victim, harm);
             silenced.extend((harm != Harm::Kill).then_some((victim, harm)));
         }
-        for (victim, _) in silenced.into_iter().filter(|&(_, harm)| harm == Harm::Pause) {
-            self.sleep_up_to(2 * PEER_TIMEOUT);
+        silenced.retain(|&(_, harm)| harm == Harm::Pause);
+        self.resume(silenced.into_iter().map(|(victim, _)| victim));
+        self.await_recovery();
+    }
+
+    /// The pauses overlap, so that none reaches the deadline of init.
+    fn resume(&mut self, victims: impl Iterator<Item = usize>) {
+        let start = Instant::now();
+        let pauses: BTreeSet<_> =
+            victims.map(|victim| (self.up_to(2 * PEER_TIMEOUT), victim)).collect();
+        for (pause, victim) in pauses {
+            sleep(pause.saturating_sub(start.elapsed()));
             self.job.signal(victim, Signal::CONT);
         }
-        self.await_recovery();
     }
 
     /// The delay is about as long as a shrink, so the second fault of a burst often falls in one.
     fn inject(&mut self, victim: usize, harm: Harm) {
         let most = Duration::from_micros(250 << self.rng.below(6));
-        self.sleep_up_to(most);
+        sleep(self.up_to(most));
         self.job.signal(victim, if harm == Harm::Kill { Signal::KILL } else { Signal::STOP });
         let stage = match self.events(victim).last() {
             None | Some(Event::Joining { .. }) if self.faults.len() < 2 => Stage::Init,
