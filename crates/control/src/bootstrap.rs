@@ -198,7 +198,8 @@ impl Visit<'_> {
                         "joined the rendezvous; waiting for {}",
                         name_ranks(&missing)
                     );
-                    (self.missing, self.host) = (missing, host);
+                    // The rendezvous does not know its host until that rank has joined.
+                    (self.missing, self.host) = (missing, host.or(self.host));
                 }
                 Ok(Reply::Roster { salt, cards }) if cards.len() == size => {
                     let secret = ticket.secret.derive(&[b"roster", &salt]);
@@ -309,5 +310,56 @@ fn check_prospects(approaches: &[Approach], hosted_by_rank_0: bool) -> Result<()
             );
             Err(Fault::new(ErrorKind::PeerLost, text))
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Reservation;
+    use crate::switchboard::{Event, Switchboard};
+    use crate::wire::Verdict;
+
+    const LIMIT: Duration = Duration::from_secs(60);
+
+    /// Plays a rendezvous whose process ends after one rank has joined, and before its own has.
+    fn end_after_first_report(mut board: Switchboard) {
+        let start = Instant::now();
+        while start.elapsed() < LIMIT {
+            match board.next_event() {
+                Some(Event::Asked(line, _)) => {
+                    board.answer(line, Verdict::Granted, None);
+                    board.open(line);
+                }
+                Some(Event::Frame(line, _)) => {
+                    let report = Reply::Waiting { missing: vec![0], host: None };
+                    return board.send(line, &encode(&report), None);
+                }
+                _ => board.wait(SLICE),
+            }
+        }
+    }
+
+    #[test]
+    fn rank_0_is_named_if_it_ends_before_joining_its_own_rendezvous() {
+        let reservation = Reservation::new().unwrap();
+        let ticket = Ticket::at(reservation.address(), None);
+        let listeners = listen_on_some(&[ticket.address()]).unwrap();
+        let (board, _waker) = Switchboard::new(ticket.secret, listeners).unwrap();
+        let server = std::thread::spawn(|| end_after_first_report(board));
+        let application = Application {
+            ticket,
+            rank: 1,
+            size: 2,
+            interfaces: None,
+            streams: None,
+            host_id: None,
+            profile: Ok(Vec::new()),
+            timeout: LIMIT,
+            cancelled: &|| false,
+        };
+        let fault = application.meet().err().unwrap();
+        server.join().unwrap();
+        assert_eq!((fault.kind, &fault.ranks[..]), (ErrorKind::PeerLost, &[0][..]), "{fault}");
     }
 }
