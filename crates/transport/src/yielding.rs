@@ -44,6 +44,8 @@ fn leave_core() {
 
 #[cfg(test)]
 mod tests {
+    use std::process::Command;
+
     use super::*;
 
     #[test]
@@ -51,5 +53,17 @@ mod tests {
         let before = sched_getaffinity(None).unwrap();
         leave_core();
         assert_eq!(sched_getaffinity(None).unwrap(), before);
+    }
+
+    /// The C programs that run under Valgrind leave a core only by chance.
+    #[test]
+    #[ignore = "needs Valgrind"]
+    fn a_thread_can_move_under_valgrind() {
+        let mut run = Command::new("timeout");
+        run.args(["60", "valgrind", "--quiet", "--error-exitcode=9"]);
+        run.arg(std::env::current_exe().unwrap()).arg("leaving_a_core_keeps_the_affinity");
+        let output = run.output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"));
     }
 }
