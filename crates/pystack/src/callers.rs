@@ -11,12 +11,11 @@ use crate::interpreter::Interpreter;
 use crate::memory::{CheckedMemory, DirectMemory, Memory};
 
 /// Files that make calls on the user's behalf.
-const LIBRARY_PATHS: [&str; 7] = [
+const LIBRARY_PATHS: [&str; 6] = [
     "-packages/torch/",
-    "-packages/allring/",
     "/torch/distributed/",
-    "/python/allring/_",
-    "/python/allring/torch/",
+    "/allring/_",
+    "/allring/torch/_",
     "/contextlib.py",
     "<frozen ",
 ];
