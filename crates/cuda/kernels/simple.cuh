@@ -40,9 +40,14 @@ struct SimpleProtocol {
   }
 
   __device__ bool two_shot() const { return call.flow >= TWO_SHOT; }
-  __device__ bool combines(u32 stage) const {
-    return two_shot() ? stage % 2 : call.flow == REDUCE && stage > 0;
+  // The root of a broadcast has nothing to pass on, and fills its own output while the others do.
+  __device__ bool scatters() const {
+    return call.flow == SCATTER_ALL_GATHER && call.rank == call.root;
   }
+  __device__ bool combines(u32 stage) const {
+    return two_shot() ? stage % 2 && !scatters() : call.flow == REDUCE && stage > 0;
+  }
+  __device__ bool copies_in(u32 stage) const { return scatters() ? stage % 2 : stage > 0; }
 
   __device__ bool pushes_in(u32 stage) const { return !two_shot() || stage % 2 == 0; }
   __device__ bool is_last(u32 stage) const {
@@ -67,9 +72,9 @@ struct SimpleProtocol {
       }
       reduction.set_places(lane, source, block.sink_index(peer), sink);
       if (lane == 0) reduction.set_chunks(0, output.bytes, call.buffer_layout.tile, 1, true);
-    } else if (active && stage > 0) {
+    } else if (active && copies_in(stage)) {
       const ByteSpan span = block.own_chunk(block.receive(peer), tile);
-      const bool is_ours = lane == 0 || call.flow == SCATTER_ALL_GATHER && call.rank == call.root;
+      const bool is_ours = lane == 0 || scatters();
       const char* from = is_ours ? block.own_chunk(block.send(peer), tile).start
                                  : slot(call.rank, peer, stage - 1);
       collects[lane] = {span.start, from, u32(span.bytes), lane * batches(span.bytes)};
@@ -98,7 +103,7 @@ struct SimpleProtocol {
         copy_to_sinks(1, reduction.sources[call.root], 0, reduction.end);
       else if (combines(stage))
         reduce();
-      else if (stage > 0)
+      else if (copies_in(stage))
         run_moves<FROM_STAGING>(call.flow != MOVE, call.ranks);
       stage = current_stage;
       if (is_last(stage)) {
