@@ -71,9 +71,7 @@ class Rank:
         longest = c_size_t(max(job["sizes"]))
         for buffer in self.send, self.receive:
             self.cuda("cuMemAlloc_v2", byref(buffer), longest)
-        # Sums of these are exact in bf16 too.
-        self.values = numpy.resize(numpy.arange(7, dtype="f4"), longest.value // self.element)
-        ours = self.encode(self.values + rank)
+        ours = self.values(0, longest.value // self.element, rank)
         self.cuda("cuMemcpyHtoDAsync_v2", self.send, ours.ctypes, longest, self.stream)
         self.cuda("cuStreamSynchronize", self.stream)
         if rank == 0:
@@ -82,9 +80,11 @@ class Rank:
         own_id = UniqueId.from_buffer_copy(unique_id)
         self.nccl("ncclCommInitRank", byref(self.comm), self.size, own_id, rank)
 
-    def encode(self, values: numpy.ndarray) -> numpy.ndarray:
-        bits = values.view("u4")
-        return bits if self.element == 4 else (bits >> 16).astype("u2")
+    def values(self, start: int, count: int, plus: int, times: int = 1) -> numpy.ndarray:
+        """Part of a sequence that repeats every 7 elements. Its sums are exact in bf16 too."""
+        period = (numpy.arange(start, start + 7 * 1024) % 7 * times + plus).astype("f4").view("u4")
+        bits = period if self.element == 4 else (period >> 16).astype("u2")
+        return numpy.tile(bits, count // len(bits) + 1)[:count]
 
     def exchange(self, count: int, routes: list[tuple[int, int, int]]) -> None:
         """A route is the peer to send to, the peer to receive from, and which part to use."""
@@ -105,19 +105,19 @@ class Rank:
             return lambda: self.nccl(function, *arguments, self.comm, self.stream)
 
         def from_each(start: int) -> numpy.ndarray:
-            return numpy.concatenate([values[start:][:part] + peer for peer in range(size)])
+            return numpy.concatenate([values(start, part, peer) for peer in range(size)])
 
         if name == "all-gather":
             return collective("ncclAllGather", part), from_each(0)
         if name == "broadcast":
-            return collective("ncclBroadcast", count, 0), values[:count]
+            return collective("ncclBroadcast", count, 0), values(0, count, 0)
         if name == "send-receive":
             ring = (rank + 1) % size, (rank - 1) % size, 0
-            return lambda: self.exchange(count, [ring]), values[:count] + ring[1]
+            return lambda: self.exchange(count, [ring]), values(0, count, ring[1])
         if name == "all-to-all":
             routes = [(peer, peer, peer) for peer in range(size)]
             return lambda: self.exchange(part, routes), from_each(rank * part)
-        return collective("ncclAllReduce", count, 0), size * values[:count] + sum(range(size))
+        return collective("ncclAllReduce", count, 0), values(0, count, sum(range(size)), size)
 
     def timed(self, repeats: int, *steps: Callable[[], None]) -> float:
         self.barrier.wait()
@@ -137,7 +137,6 @@ class Rank:
 
     def measure(self, name: str, size: int) -> float:
         call, right = self.prepare(name, size // self.element)
-        right = self.encode(right)
         output, length = numpy.empty_like(right), c_size_t(right.nbytes)
         self.cuda("cuMemsetD8Async", self.receive, 0xFF, length, self.stream)
         self.timed(1, call)
