@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::network::{self, NetworkCandidate, NetworkOffer};
 use crate::settings::CommSettings;
-use crate::tcp_threads::TcpThreads;
+use crate::tcp_threads::{TcpThreads, proxy_threads};
 use crate::timeouts::Timeouts;
 use crate::{Algorithm, Transport};
 
@@ -160,6 +160,8 @@ impl CommInfo {
             let (ranks, cores) = machines[&group.peer_info(rank).machine];
             cores / ranks
         };
+        let proxies = |rank: Rank| proxy_threads(socket_threads[rank], core_share(rank));
+        topology.proxy_threads = (0..size).map(proxies).min().unwrap_or(1);
         let oversubscribed = local_ranks > cores;
         Ok(Self {
             tcp_threads: TcpThreads::new(&group, &topology, &socket_threads, core_share),

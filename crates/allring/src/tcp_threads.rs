@@ -1,9 +1,10 @@
-//! How many threads move a large message of host memory over TCP.
+//! How many threads move a rank's data over TCP.
 
 use std::sync::Arc;
 
 use allring_base::Rank;
 use allring_control::{Group, MAX_ADDRESSES};
+use allring_cuda::MAX_PROXY_THREADS;
 use allring_plan::{Topology, message_limit};
 use allring_transport::Helpers;
 
@@ -11,6 +12,14 @@ use allring_transport::Helpers;
 const THREAD_SPEED: f64 = 12.5;
 /// A smaller piece costs more in system calls than a thread gains.
 const MIN_PIECE: usize = 32 << 10;
+
+/// How many proxy threads share a GPU's channels, from `NCCL_SOCKET_NTHREADS` and the rank's share of the cores. Each
+/// should have a core, besides the caller's.
+pub(crate) fn proxy_threads(chosen: Option<usize>, cores: usize) -> usize {
+    /// More gain little.
+    const MAX_DEFAULT: usize = 4;
+    chosen.unwrap_or(cores.saturating_sub(1).min(MAX_DEFAULT)).clamp(1, MAX_PROXY_THREADS)
+}
 
 /// What every rank knows of one rank's means.
 struct TcpMeans {
@@ -33,6 +42,7 @@ impl TcpMeans {
     }
 }
 
+/// For large messages of host memory.
 pub(crate) struct TcpThreads {
     /// By rank.
     counts: Vec<u8>,

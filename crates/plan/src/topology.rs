@@ -47,6 +47,8 @@ pub struct Topology {
     pub oversubscription: f64,
     /// In Gbit/s, from a GPU to the others of its island. That of an H100's NVLink, unless it is set.
     pub peer_speed: f64,
+    /// How many proxy threads serve each GPU.
+    pub proxy_threads: usize,
 }
 
 /// Divides `ranks` by a key, in the order of their first ranks.
@@ -91,6 +93,7 @@ impl Topology {
             remote_transport: Transport::Tcp,
             oversubscription: 1.0,
             peer_speed: 2960.0,
+            proxy_threads: 4,
         }
     }
 
@@ -99,6 +102,20 @@ impl Topology {
         let placements: Vec<_> =
             hosts.into_iter().map(|host| Placement { host, ..Placement::default() }).collect();
         Self::new(&placements)
+    }
+
+    /// The most channels that GPUs run a schedule in.
+    pub fn gpu_channels(&self) -> usize {
+        /// Enough thread blocks to feed eight NICs' worth of data through NVLink, or to fill sockets.
+        const RDMA: usize = 16;
+        const SOCKETS: usize = 8;
+        /// With more, the data that a proxy thread copies falls out of its cache.
+        const SOCKETS_PER_THREAD: usize = 2;
+        match self.remote_transport {
+            Transport::Verbs | Transport::Plugin => RDMA,
+            _ if self.hosts.len() == 1 => RDMA,
+            _ => SOCKETS.min(SOCKETS_PER_THREAD * self.proxy_threads),
+        }
     }
 
     /// The same ranks, for plans that their GPUs run.

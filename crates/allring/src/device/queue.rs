@@ -10,7 +10,7 @@ use allring_control::Cause;
 use allring_cuda::{DeviceContext, DeviceExecutor, Event, Gpu, WatchdogSettings};
 use allring_transport::Interest;
 
-use super::proxy::{Proxies, thread_count};
+use super::proxy::Proxies;
 use crate::Outcome;
 use crate::comm_info::CommInfo;
 use crate::completion::{Completion, Finished};
@@ -70,7 +70,7 @@ impl DeviceQueue {
             shapes: info.fifo_shapes,
             paths: info.settings.cuda_paths,
             max_blocks: info.settings.max_cuda_blocks,
-            proxy_threads: thread_count(info),
+            proxy_threads: info.topology.proxy_threads,
             gpu_direct: super::gpu_direct::is_usable(gpu, info),
         };
         let executor = DeviceExecutor::new(device, watchdog, Box::new(GpuPlanner::new(info)))?;

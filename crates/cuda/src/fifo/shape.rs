@@ -1,6 +1,6 @@
 //! How many channels a connection has, and how large their slots are. Every rank works out the same.
 
-use allring_base::{FifoSet, Transport};
+use allring_base::FifoSet;
 use allring_plan::Topology;
 
 use crate::GpuInfo;
@@ -8,9 +8,7 @@ use crate::abi::{FIFO_SLOTS, FifoState};
 use crate::shared_buffer::MemoryKind;
 use crate::topology::BLOCKS_ALONE;
 
-/// Enough blocks to feed eight NICs' worth of data through NVLink, or to fill sockets or PCIe.
-const RDMA_CHANNELS: usize = 16;
-const SOCKET_CHANNELS: usize = 8;
+/// Enough thread blocks to fill PCIe.
 const PINNED_MESSAGE_CHANNELS: usize = 4;
 const MAX_MESSAGE_CHANNELS: usize = 32;
 
@@ -68,12 +66,7 @@ impl FifoShapes {
 
         let local_peers = topology.hosts().iter().map(|ranks| ranks.len() - 1).fold(1, usize::max);
         let local_channels = |room: usize| (BUDGET / (local_peers * FIFO_SLOTS * room)).max(1);
-        let wanted = match topology.remote_transport {
-            Transport::Verbs | Transport::Plugin => RDMA_CHANNELS,
-            _ if topology.hosts().len() == 1 => RDMA_CHANNELS,
-            _ => SOCKET_CHANNELS,
-        };
-        let channels = wanted.min(blocks).min(local_channels(MAX_SLOT));
+        let channels = topology.gpu_channels().min(blocks).min(local_channels(MAX_SLOT));
 
         // A proxied connection has both its ends here. Its slots shrink before its channels do.
         let row = BUDGET / (2 * FIFO_SLOTS * (topology.size() - 1).max(1));
@@ -119,6 +112,8 @@ impl FifoShapes {
 
 #[cfg(test)]
 mod tests {
+    use allring_base::Transport;
+
     use super::*;
 
     #[test]

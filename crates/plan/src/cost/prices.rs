@@ -84,11 +84,7 @@ pub fn tiling(
 ) -> [u64; 2] {
     /// A GPU starts a channel only for this many bytes of a block.
     const MIN_TILE_BYTES: f64 = 32768.0;
-    let most = match topology.slowest_transport() {
-        _ if !topology.on_gpus() => 1.0,
-        Transport::Tcp => 8.0,
-        _ => 16.0,
-    };
+    let most = if topology.on_gpus() { topology.gpu_channels() as f64 } else { 1.0 };
     let (widest, wanted) =
         (block_bytes * widening as f64, (block_bytes / MIN_TILE_BYTES).clamp(1.0, most).floor());
     let message = schedule.message_bytes((widest / wanted) as usize, message_limit(topology));

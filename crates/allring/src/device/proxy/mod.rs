@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, Sender};
 use std::thread::JoinHandle;
 
 use allring_base::{FifoSet, InternalError, TrafficClass};
-use allring_cuda::{AGGREGATOR_THREAD, MAX_PROXY_THREADS, ProxiedFifo, ProxyDemand};
+use allring_cuda::{AGGREGATOR_THREAD, ProxiedFifo, ProxyDemand};
 use allring_transport::{Interest, Waiter};
 
 use self::channel::class_of;
@@ -18,18 +18,6 @@ use self::thread::{Assignment, ProxyThread};
 use crate::CancelToken;
 use crate::comm_info::CommInfo;
 use crate::host::Links;
-
-/// More threads than this gain little, unless the user asks for them.
-const MAX_DEFAULT_THREADS: usize = 4;
-
-/// How many threads share a rank's channels. Each should have a core, besides the caller's.
-pub(super) fn thread_count(info: &CommInfo) -> usize {
-    let spare_cores = (info.cores / info.local_ranks).saturating_sub(1);
-    info.settings
-        .socket_threads
-        .unwrap_or(spare_cores.min(MAX_DEFAULT_THREADS))
-        .clamp(1, MAX_PROXY_THREADS)
-}
 
 struct RunningThread {
     assignments: Sender<Assignment>,
