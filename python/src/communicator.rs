@@ -311,6 +311,10 @@ impl Communicator {
         lock(&self.comm).iter().for_each(|comm| comm.revoke());
     }
 
+    fn revoke_after(&self, error: &str) {
+        lock(&self.comm).iter().for_each(|comm| comm.revoke_after(error));
+    }
+
     fn abort(&self, py: Python<'_>) {
         self.note_exception(py);
         lock(&self.comm).iter().for_each(|comm| comm.abort());

@@ -33,6 +33,14 @@ impl Communicator {
         }
     }
 
+    /// As [`revoke`](Self::revoke), and the peers' errors quote `error`, which came from another communicator.
+    #[doc(hidden)]
+    pub fn revoke_after(&self, error: &str) {
+        if let Ok(Some(state)) = self.comm_state_if_ready(CallSite::caller("revoking")) {
+            state.revoke(&format!("revoked the communicator after {error:?}"));
+        }
+    }
+
     /// For a framework's subgroup: each member's rank in the whole job, which messages then give.
     #[doc(hidden)]
     pub fn set_global_ranks(&self, ranks: Vec<usize>) -> crate::Result<()> {

@@ -213,9 +213,9 @@ class CudaMessages:
         """A failure ends the group, as on the host. Otherwise the peer would wait."""
         try:
             yield
-        except BaseException:
+        except BaseException as error:
             for comm in [*self.communicators(), self._host]:
-                comm.revoke()
+                comm.revoke_after(f"{type(error).__name__}: {error}")
             raise
 
     def finish_sends(self) -> None:
