@@ -3,9 +3,9 @@
 
 A layout is HOSTSxRANKS. Its hosts differ only in NCCL_HOSTID, so they talk over loopback TCP. Each
 round runs every library once, in a new order. NCCL runs with its defaults and with two socket
-threads of two sockets, and only where each rank is a host, since it will not share a GPU
-otherwise. A ratio is the better NCCL's median over allring's, as a geometric mean over the sizes.
-Every result is checked.
+threads of two sockets. It will not share a GPU within a host, so it always has one rank on each,
+which for all-reduce puts the same bytes between the hosts. A ratio is the better NCCL's median
+over allring's, and a row of them ends with their geometric mean. Every result is checked.
 """
 
 import argparse
@@ -45,15 +45,17 @@ def measure(
 
 
 def compare(layout: tuple[int, int], options: argparse.Namespace) -> None:
-    libraries: dict[str, tuple[str, dict[str, str]]] = {"allring": (options.allring, {})}
-    if layout[1] == 1 and not options.alone:
-        libraries |= {"NCCL": (options.nccl, {}), "NCCL, tuned": (options.nccl, TUNED)}
+    libraries: dict[str, tuple[str, dict[str, str], tuple[int, int]]]
+    libraries = {"allring": (options.allring, {}, layout)}
+    if layout[0] > 1 and not options.alone:
+        libraries["NCCL"] = options.nccl, {}, (layout[0], 1)
+        libraries["NCCL, tuned"] = options.nccl, TUNED, (layout[0], 1)
     if options.before:
-        libraries["before"] = options.before, {}
+        libraries["before"] = options.before, {}, layout
     rounds: dict[str, list[Times]] = {name: [] for name in libraries}
     for _ in range(options.rounds):
         for name in random.sample(list(libraries), len(libraries)):
-            rounds[name].append(measure(*libraries[name], layout, options))
+            rounds[name].append(measure(*libraries[name], options))
     title = f"{layout[0]}x{layout[1]}, {options.type}, µs"
     print(f"\n{title:28}" + "".join(f"{size:>11}" for size in options.sizes))
     for call in options.calls:
@@ -67,7 +69,8 @@ def compare(layout: tuple[int, int], options: argparse.Namespace) -> None:
             pairs = zip(medians["allring"], *rivals, strict=True)
             # A time after computing is a difference, which noise can make negative.
             ratios = [max(min(theirs), 1) / max(ours, 1) for ours, *theirs in pairs]
-            print(f"{call:15}ratio {statistics.geometric_mean(ratios):.2f}")
+            ratios.append(statistics.geometric_mean(ratios))
+            print(f"{call:15}{'ratio':13}" + "".join(f"{ratio:11.2f}" for ratio in ratios))
     sys.stdout.flush()
 
 
