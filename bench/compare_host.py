@@ -1,14 +1,18 @@
 #!/usr/bin/env python3
 """Times allring beside Open MPI, MPICH, Intel MPI and Gloo on this machine, and prints the ratios.
 
-Installs the peers under target/peers, and builds allring. Each round runs every library once, in a
-new order, so that the machine's drift falls on all alike. A ratio is the best peer's median over
-allring's: above 1, allring is faster.
+One C program times allring, through its C ABI, and each MPI, and checks their results. Each round
+runs every library once, in a new order, so that the machine's drift falls on all alike. A ratio is
+the best peer's median over allring's: above 1, allring is faster.
+
+The peers are installed under target/peers on first use. To run with no network, copy that folder,
+and name a build of allring with --allring.
 """
 
 import argparse
 import ctypes
 import fcntl
+import itertools
 import json
 import os
 import random
@@ -17,9 +21,10 @@ import statistics
 import struct
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
-from contenders import CONTENDERS, ROOT, Case, Times, output_of
+from contenders import PEERS, ROOT, Allring, Case, Contender, Times, output_of
 
 ODD_SIZES = (12, 1_004, 33_332, 1_000_004, 17_000_012, 130_000_004)
 
@@ -34,7 +39,7 @@ CASES = {
     "in-place": Case(in_place=True),
     "rewritten": Case(rewrite=True),
     "odd-sizes": Case(sizes=ODD_SIZES),
-    **{f"{ranks}-ranks": Case(ranks=ranks) for ranks in (3, 5, 6, 8)},
+    "shared-buffers": Case(shared_buffers=True, sizes=(32 << 10, 1 << 20, 16 << 20)),
 }
 
 
@@ -54,7 +59,7 @@ def leave_the_network() -> None:
 
 
 def print_table(case: Case, rounds: dict[str, list[Times]]) -> None:
-    peers = [name for name in rounds if name != "allring"]
+    peers = [name for name in rounds if name not in ("allring", "before")]
     print(f"{'bytes':>10}", *(f"{name:>11}" for name in rounds), f"{'ratio':>7}  range over rounds")
     ratios = []
     for index, size in enumerate(case.sizes):
@@ -84,40 +89,52 @@ def plot(case: Case, rounds: dict[str, list[Times]], path: Path) -> None:
         output_of([*command, *(f"{folder}/{name}.json" for name in rounds)], dict(os.environ))
 
 
-def compare(case: Case, count: int) -> dict[str, list[Times]]:
-    contenders = [contender for contender in CONTENDERS if contender.can_run(case)]
+def compare(case: Case, contenders: list[Contender], count: int) -> dict[str, list[Times]]:
+    contenders = [contender for contender in contenders if contender.can_run(case)]
     rounds: dict[str, list[Times]] = {contender.name: [] for contender in contenders}
-    for number in range(count):
+    for _ in range(count):
         for contender in random.sample(contenders, len(contenders)):
-            rounds[contender.name].append(contender.measure(case, check=number == 0))
+            rounds[contender.name].append(contender.measure(case))
     return rounds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)} (default: all)")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--plots", type=Path, metavar="FOLDER", help="draw CASE.svg there")
+    add = parser.add_argument
+    add("cases", nargs="*", help=f"of {', '.join(CASES)} (default: all)")
+    add("--ranks", type=int, nargs="+", default=[2])
+    add("--sizes", type=int, nargs="+", help="bytes in a rank's larger buffer")
+    add("--rounds", type=int, default=7)
+    add("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    add("--no-single-copy", action="store_true", help="set ALLRING_SINGLE_COPY=0")
+    add("--allring", type=Path, help="allring's libnccl.so, if it is built already")
+    add("--before", type=Path, help="another build of it, to time beside it")
+    add("--plots", type=Path, metavar="FOLDER", help="draw CASE-RANKS.svg there")
     options = parser.parse_args()
     if unknown := [name for name in options.cases if name not in CASES]:
         parser.error(f"there is no case {unknown[0]!r}")
-    if options.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    if min(options.rounds, *options.ranks) < 1 or min(options.sizes or [4]) < 4:
+        parser.error("--rounds and --ranks must be at least 1, and --sizes at least 4")
     if options.plots and not options.plots.is_dir():
         parser.error(f"{options.plots} is not a folder")
 
     names = options.cases or list(CASES)
-    for contender in CONTENDERS:
+    contenders: list[Contender] = [Allring(library=options.allring)]
+    contenders += [Allring("before", options.before)] if options.before else []
+    contenders += [PEERS[name] for name in options.peers]
+    for contender in contenders:
         if any(contender.can_run(CASES[name]) for name in names):
             print(f"preparing {contender.name}", file=sys.stderr)
             contender.install()
     leave_the_network()
-    for name in names:
-        print(f"{name}: microseconds, as medians of {options.rounds} rounds", flush=True)
-        rounds = compare(CASES[name], options.rounds)
-        print_table(CASES[name], rounds)
+    for name, ranks in itertools.product(names, options.ranks):
+        case = replace(CASES[name], ranks=ranks, single_copy=not options.no_single_copy)
+        case = replace(case, sizes=tuple(options.sizes or case.sizes))
+        print(f"{name} on {ranks} ranks: µs, as medians of {options.rounds} rounds", flush=True)
+        rounds = compare(case, contenders, options.rounds)
+        print_table(case, rounds)
         if options.plots:
-            plot(CASES[name], rounds, options.plots / f"{name}.svg")
+            plot(case, rounds, options.plots / f"{name}-{ranks}.svg")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """The libraries that compare_host.py times: how each is installed, set up and run."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -27,11 +26,18 @@ class Case:
     data_type: str = "float"
     in_place: bool = False
     rewrite: bool = False
+    shared_buffers: bool = False
+    single_copy: bool = True
     sizes: tuple[int, ...] = (8, 1 << 10, 32 << 10, 1 << 20, 16 << 20, 128 << 20)
 
     @property
     def crowded(self) -> bool:
         return self.ranks > len(os.sched_getaffinity(0))
+
+    def arguments(self) -> list[str]:
+        """For mpi_bench.c."""
+        flags = self.in_place, self.rewrite, self.data_type == "bfloat16"
+        return [self.collective, *(str(int(flag)) for flag in flags), *map(str, self.sizes)]
 
 
 class Contender(Protocol):
@@ -42,8 +48,7 @@ class Contender(Protocol):
 
     def install(self) -> None: ...
 
-    def measure(self, case: Case, check: bool) -> Times:
-        """Without `check` it may leave the results unchecked."""
+    def measure(self, case: Case) -> Times: ...
 
 
 def output_of(command: list[str], environment: dict[str, str]) -> str:
@@ -60,26 +65,44 @@ def install_from_pypi(home: Path, packages: list[str]) -> None:
     subprocess.run([home / "bin/pip", "install", "-q", *packages], check=True)
 
 
+def compile_benchmark(home: Path, *flags: str) -> None:
+    source, program = ROOT / "bench/mpi_bench.c", home / "mpi_bench"
+    subprocess.run(["cc", "-O2", source, "-o", program, *flags], check=True)
+
+
+@dataclass(frozen=True)
 class Allring:
-    name = "allring"
+    """A build of libnccl.so. Without one, it is built here."""
+
+    name: str = "allring"
+    library: Path | None = None
+
+    @property
+    def home(self) -> Path:
+        return ROOT / "target/peers" / self.name
 
     def can_run(self, case: Case) -> bool:
         return True
 
     def install(self) -> None:
-        subprocess.run(["cargo", "build", "--release", "--quiet"], cwd=ROOT, check=True)
+        if self.library is None:
+            subprocess.run(["cargo", "build", "--release", "--quiet"], cwd=ROOT, check=True)
+        self.home.mkdir(parents=True, exist_ok=True)
+        library = self.home / "libnccl.so.2"
+        shutil.copyfile(self.library or ROOT / "target/release/libnccl.so", library)
+        compile_benchmark(self.home, "-DALLRING", f"-I{ROOT}/crates/nccl/include", str(library))
 
-    def measure(self, case: Case, check: bool) -> Times:
-        command = [f"{ROOT}/target/release/allring", "bench", case.collective, "--json"]
-        command += ["--ranks", str(case.ranks), "-d", case.data_type, "-c", str(int(check))]
-        command += ["--rewrite"] * case.rewrite
-        environment = os.environ | {"ALLRING_TRANSPORT": case.transport}
-        reports = (
-            json.loads(output_of([*command, "-b", str(size), "-e", str(size)], environment))
-            for size in case.sizes
-        )
-        placement = "in_place" if case.in_place else "out_of_place"
-        return [report["results"][0][placement]["time_us"] for report in reports]
+    def measure(self, case: Case) -> Times:
+        variables = {
+            "LD_LIBRARY_PATH": str(self.home),
+            "RANKS": str(case.ranks),
+            "SHARED_BUFFERS": str(int(case.shared_buffers)),
+            "ALLRING_SINGLE_COPY": str(int(case.single_copy)),
+            "ALLRING_TRANSPORT": case.transport,
+            "NCCL_SOCKET_IFNAME": "lo",
+        }
+        output = output_of([f"{self.home}/mpi_bench", *case.arguments()], os.environ | variables)
+        return list(map(float, output.split()))
 
 
 class Gloo:
@@ -101,7 +124,7 @@ class Gloo:
         else:
             install_from_pypi(self.home, ["torch>=2.11"])
 
-    def measure(self, case: Case, check: bool) -> Times:
+    def measure(self, case: Case) -> Times:
         command = [f"{self.home}/bin/python", f"{ROOT}/bench/torch_timing.py", str(case.ranks)]
         command += [case.data_type, *map(str, case.sizes)]
         return list(map(float, output_of(command, dict(os.environ)).split()))
@@ -114,6 +137,7 @@ class Mpi:
     name: str
     folder: str
     packages: list[str]
+    library: str
     always: dict[str, str]
     tcp: dict[str, str]
     crowded: dict[str, str] = field(default_factory=dict)
@@ -136,21 +160,18 @@ class Mpi:
         return True
 
     def install(self) -> None:
-        if not (self.home / "bin/mpicc").exists():
+        if not (self.home / "include/mpi.h").exists():
             install_from_pypi(self.home, self.packages)
-        source, program = ROOT / "bench/mpi_bench.c", self.home / "mpi_bench"
-        compiler = self.home / "bin/mpicc"
-        subprocess.run(
-            [compiler, "-O2", source, "-o", program], env=self.environment({}), check=True
-        )
+        libraries = self.home / "lib"
+        flags = f"-I{self.home}/include", f"-L{libraries}", f"-Wl,-rpath-link,{libraries}"
+        compile_benchmark(self.home, *flags, f"-l:{self.library}")
 
-    def measure(self, case: Case, check: bool) -> Times:
+    def measure(self, case: Case) -> Times:
         settings = self.crowded if case.crowded else self.own_cores
         if case.transport == "tcp":
             settings = settings | self.tcp
         command = [f"{self.home}/bin/mpiexec", "-n", str(case.ranks), f"{self.home}/mpi_bench"]
-        command += [case.collective, str(int(case.in_place)), str(int(case.rewrite))]
-        command += map(str, case.sizes)
+        command += case.arguments()
         return list(map(float, output_of(command, self.environment(settings)).split()))
 
 
@@ -161,6 +182,7 @@ MPIS = [
         "Open MPI",
         "openmpi",
         ["openmpi"],
+        "libmpi.so.40",
         always={
             "OMPI_ALLOW_RUN_AS_ROOT": "1",
             "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -177,6 +199,7 @@ MPIS = [
         "MPICH",
         "mpich",
         ["mpich"],
+        "libmpi.so.12",
         always={"HYDRA_IFACE": "lo", "UCX_NET_DEVICES": "lo"},
         tcp={"MPIR_CVAR_NOLOCAL": "1", "MPIR_CVAR_CH4_NETMOD": "ofi"} | OFI_ON_LOOPBACK,
         crowded={
@@ -189,10 +212,11 @@ MPIS = [
         "Intel MPI",
         "impi",
         ["impi-rt", "impi-devel"],
+        "libmpi.so.12",
         always={"I_MPI_ROOT": "{home}", "I_MPI_HYDRA_IFACE": "lo", "I_MPI_FABRICS": "shm"},
         tcp={"I_MPI_COLL_INTRANODE": "pt2pt", "I_MPI_SHM": "off", "I_MPI_FABRICS": "ofi"}
         | OFI_ON_LOOPBACK,
     ),
 ]
 
-CONTENDERS: list[Contender] = [Allring(), *MPIS, Gloo()]
+PEERS: dict[str, Contender] = {**{mpi.folder: mpi for mpi in MPIS}, "gloo": Gloo()}

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::marker::PhantomData;
 
 use crate::element::sealed::Sealed;
-use crate::{DataType, Element};
+use crate::{DataType, Element, SharedBuffer};
 
 /// A call's input and output, borrowed for `'a`. Calls take anything that converts into this:
 ///
@@ -14,7 +14,7 @@ use crate::{DataType, Element};
 /// | `(&input, &mut output)` | Out of place |
 /// | `&input` | Only an input, for a rank that receives nothing |
 ///
-/// A slice, an array or a `Vec` of any [`Element`] will do.
+/// A slice, an array, a `Vec` or a [`SharedBuffer`] of any [`Element`] will do.
 #[derive(Debug)]
 pub struct Buffers<'a> {
     pub(crate) data_type: DataType,
@@ -93,7 +93,7 @@ impl Buffers<'_> {
     }
 }
 
-/// A slice, array or vector of [`Element`]s.
+/// A slice, array, vector or shared buffer of [`Element`]s.
 pub trait Storage: Sealed + AsRef<[Self::Element]> + AsMut<[Self::Element]> {
     /// What it holds.
     type Element: Element;
@@ -109,7 +109,7 @@ macro_rules! storage {
     )*};
 }
 
-storage!([T]; [T; N], const N; Vec<T>; Box<[T]>;);
+storage!([T]; [T; N], const N; Vec<T>; Box<[T]>; SharedBuffer<T>;);
 
 #[inline]
 fn shared<S: Storage + ?Sized>(storage: &S) -> BufferSpan {

@@ -49,6 +49,7 @@ mod pacer;
 mod progress;
 mod request;
 mod settings;
+mod shared_buffer;
 mod shrink;
 mod split;
 mod tcp_threads;
@@ -77,6 +78,7 @@ pub use op::{Op, Scalar};
 pub use options::OptionValue;
 pub use options::Options;
 pub use request::{OwnedRequest, Request, Scope, scope};
+pub use shared_buffer::SharedBuffer;
 pub use shrink::Shrunk;
 
 /// Compiles the README's example.

@@ -99,14 +99,15 @@ pub enum Topic {
     CudaDeparture,
     /// The sender has given up on the aggregator, for a traffic class.
     Aggregator(TrafficClass),
-    /// The sender's broadcast segment for a traffic class.
-    BroadcastSegment(TrafficClass),
+    /// The memory that all ranks of the host map, and the sender's shared buffers.
+    HostSegment,
+    Arena,
 }
 
 impl Topic {
     /// Whether its descriptor is mapped and closed on arrival, so that a communicator which never takes the message
     /// holds no descriptor.
     pub fn is_mapped_on_arrival(self) -> bool {
-        matches!(self, Self::BroadcastSegment(_))
+        matches!(self, Self::HostSegment | Self::Arena)
     }
 }

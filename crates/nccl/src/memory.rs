@@ -8,36 +8,29 @@ use allring_base::{InternalError, lock};
 use allring_cuda::Gpu;
 use allring_cuda::toolkit::{Buffer, Stream};
 use allring_os::fork::PerProcess;
+use allring_transport::shm::SharedPages;
 
 use crate::handle::{self, NcclHandle};
 use crate::init::current_device;
 use crate::status::{NcclError, write_result};
 
-#[repr(align(4096))]
-struct Page(#[expect(dead_code, reason = "only the C caller uses it")] [u8; 4096]);
-
 enum Allocation {
     Device(Buffer),
-    Host(Vec<Page>),
+    Host(SharedPages),
 }
 
 static ALLOCATIONS: PerProcess<Mutex<BTreeMap<usize, Allocation>>> = PerProcess::new();
 
 fn allocate(bytes: usize) -> Result<*mut c_void, InternalError> {
-    let mut allocation = match current_device() {
+    let allocation = match current_device() {
         Some(device) => Allocation::Device(Stream::new(Gpu::get(device)?)?.allocate(bytes)?),
-        None => {
-            let mut pages = Vec::new();
-            let reserved = pages.try_reserve_exact(bytes.div_ceil(size_of::<Page>()));
-            reserved.map_err(|error| {
-                InternalError::system(format_args!("allocating {bytes} bytes"), error)
-            })?;
-            Allocation::Host(pages)
-        }
+        None => Allocation::Host(SharedPages::new(bytes).map_err(|error| {
+            InternalError::system(format_args!("allocating {bytes} bytes"), error)
+        })?),
     };
-    let start = match &mut allocation {
+    let start = match &allocation {
         Allocation::Device(buffer) => buffer.start(),
-        Allocation::Host(pages) => pages.as_mut_ptr().cast(),
+        Allocation::Host(pages) => pages.start().cast(),
     };
     lock(ALLOCATIONS.get()).insert(start.addr(), allocation);
     Ok(start)

@@ -1,4 +1,4 @@
-//! This process: where it runs, its signals and its exit.
+//! Processes: where this one runs, its signals and its exit, and another's memory.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -28,4 +28,24 @@ pub fn block_signals() {
 pub fn at_exit(handler: extern "C" fn()) {
     // SAFETY: the handler is a safe function, and cannot unwind.
     unsafe { libc::atexit(handler) };
+}
+
+/// Copies each `(address, to, len)` in turn out of the process `pid`, where the system lets this one trace it.
+///
+/// # Safety
+/// Each `to` must be writable for its `len`.
+pub unsafe fn read_memory<const N: usize>(
+    pid: u32,
+    parts: [(u64, *mut u8, usize); N],
+) -> io::Result<()> {
+    let theirs = parts.map(|(at, _, iov_len)| libc::iovec { iov_base: at as _, iov_len });
+    let ours = parts.map(|(_, to, iov_len)| libc::iovec { iov_base: to.cast(), iov_len });
+    // SAFETY: the caller vouches for our side, and the kernel checks the other.
+    let read = unsafe {
+        libc::process_vm_readv(pid as _, ours.as_ptr(), N as _, theirs.as_ptr(), N as _, 0)
+    };
+    match usize::try_from(read).map_err(|_| io::Error::last_os_error())? {
+        read if read == parts.iter().map(|part| part.2).sum() => Ok(()),
+        _ => Err(io::Error::from_raw_os_error(libc::EFAULT)),
+    }
 }

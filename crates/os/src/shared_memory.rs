@@ -1,10 +1,11 @@
 //! A memfd that several ranks map.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-use memmap2::{MmapOptions, MmapRaw};
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fstat, ftruncate, memfd_create};
+use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 use rustix::process::{Resource, getrlimit};
 
 /// No link's memory is larger.
@@ -32,16 +33,32 @@ pub struct Mapping(MmapRaw);
 impl Mapping {
     /// Every rank gives the same size. The memory starts as zeros.
     pub fn new(memory: BorrowedFd<'_>, bytes: usize) -> io::Result<Self> {
-        check_file_size_limit(bytes)?;
-        // Sealed first, so that a peer can never cut the file short under our mapping.
-        fcntl_add_seals(memory, SealFlags::SHRINK)?;
-        ftruncate(memory, bytes as u64)?;
-        MmapOptions::new().len(bytes).map_raw(&memory).map(Self)
+        Self::of_part(memory, bytes, 0..bytes)
     }
 
     /// Maps all of a memfd that a peer has mapped.
     pub fn of_peer(memory: BorrowedFd<'_>) -> io::Result<Self> {
-        Self::new(memory, usize::try_from(fstat(memory)?.st_size).unwrap_or(0))
+        fcntl_add_seals(memory, SealFlags::SHRINK)?;
+        MmapRaw::map_raw(&memory).map(Self)
+    }
+
+    /// Maps whole pages of a memfd that others may have mapped. It grows to `file_bytes` first.
+    pub fn of_part(
+        memory: BorrowedFd<'_>,
+        file_bytes: usize,
+        part: Range<usize>,
+    ) -> io::Result<Self> {
+        check_file_size_limit(file_bytes)?;
+        // Sealed first, so that a peer can never cut the file short under our mapping.
+        fcntl_add_seals(memory, SealFlags::SHRINK)?;
+        ftruncate(memory, file_bytes as u64)?;
+        MmapOptions::new().offset(part.start as u64).len(part.len()).map_raw(&memory).map(Self)
+    }
+
+    /// Frees the pages in every process that maps them. They read as zeros again.
+    pub fn discard(&self) {
+        // SAFETY: the mapping hands out only raw pointers, so no reference sees its bytes change.
+        let _ = unsafe { self.0.unchecked_advise(UncheckedAdvice::Remove) };
     }
 
     pub fn bytes(&self) -> usize {

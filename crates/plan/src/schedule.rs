@@ -8,7 +8,11 @@
 //! In a *pipeline* each pass over the steps is an *iteration*, in which later steps work on older
 //! tiles.
 
-use allring_base::Rank;
+use std::collections::HashMap;
+
+use allring_base::{Collective, Rank};
+
+use crate::Topology;
 
 /// How many messages of the largest size every link holds without help from its receiver.
 pub const WINDOW: usize = 4;
@@ -67,10 +71,11 @@ impl Step {
         self.sinks.iter().filter_map(Place::peer)
     }
 
-    /// Whether it sends one piece to several peers, which shared memory can do with one copy.
-    #[inline]
-    pub fn multicasts(&self) -> bool {
-        self.blocks.len() == 1 && self.receivers().nth(1).is_some()
+    /// Whether this step of `rank` sends one piece to all the others of its [`Topology::multicast_group`].
+    pub fn multicasts(&self, topology: &Topology, rank: Rank) -> bool {
+        let group = topology.multicast_group(rank);
+        let reached = self.receivers().filter(|peer| group.binary_search(peer).is_ok());
+        self.blocks.len() == 1 && reached.count() + 1 == group.len()
     }
 }
 
@@ -151,6 +156,44 @@ impl Schedule {
             }
         }
         self
+    }
+
+    /// For each step, the buffer in which its piece stays as it is until its receivers have read it, even in place.
+    ///
+    /// A result does, if nothing else is written there. An input does if its block's output gets only a result, and
+    /// there is no other way for the input to reach that: the one receiver has then read it before the result exists.
+    pub fn lendable(&self, collective: Collective) -> Vec<Option<Place>> {
+        #[derive(Default)]
+        struct Uses {
+            input_reads: usize,
+            output_writes: usize,
+            keeps_partial: bool,
+        }
+        let mut blocks = HashMap::<u32, Uses>::new();
+        for step in &self.steps {
+            let writes = step.sinks.contains(&Place::Output);
+            for &block in &step.blocks {
+                let uses = blocks.entry(block).or_default();
+                uses.input_reads += step.sources.iter().filter(|s| s.place == Place::Input).count();
+                uses.output_writes += usize::from(writes);
+                uses.keeps_partial |= writes && step.form != Form::Finished;
+            }
+        }
+        let lendable = |step: &Step| {
+            let [block] = *step.blocks else { return None };
+            let (uses, only) =
+                (&blocks[&block], |place| matches!(&step.sources[..], [s] if s.place == place));
+            let has_one_way = uses.input_reads == 1 && step.sinks.len() == 1 && !uses.keeps_partial;
+            if only(Place::Input)
+                && (!collective.reduces() || uses.output_writes == 0 || has_one_way)
+            {
+                return Some(Place::Input);
+            }
+            let in_output = only(Place::Output) || step.sinks.contains(&Place::Output);
+            (in_output && step.form == Form::Finished && uses.output_writes == 1)
+                .then_some(Place::Output)
+        };
+        self.steps.iter().map(|step| step.receivers().next().and(lendable(step))).collect()
     }
 
     pub fn reads_output(&self) -> bool {

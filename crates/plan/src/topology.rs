@@ -164,6 +164,13 @@ impl Topology {
         self.host_of[rank]
     }
 
+    /// The ranks that share a segment with `rank`, itself included, or none. Two ranks need only their link.
+    pub fn multicast_group(&self, rank: Rank) -> &[Rank] {
+        let host = &self.hosts[self.host_of[rank]];
+        let shares = self.local_transport == Transport::Shm && !self.on_gpus && host.len() > 2;
+        if shares { host } else { &[] }
+    }
+
     /// The groups that reduce among themselves first, host by host. For host memory they are the hosts.
     pub fn islands(&self) -> &[Vec<Rank>] {
         &self.islands

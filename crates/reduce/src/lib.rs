@@ -10,4 +10,4 @@ mod streaming;
 
 pub use isa::InstructionSet;
 pub use reducer::{Encoding, Operand, Reducer, Target};
-pub use streaming::{AHEAD, copy_reclaiming, copy_streaming};
+pub use streaming::{AHEAD, LINE, copy_reclaiming, copy_streaming, prefetch, prefetch_for_write};

@@ -3,14 +3,14 @@
 
 use std::ptr::copy_nonoverlapping;
 
-pub(crate) const LINE: usize = 64;
+pub const LINE: usize = 64;
 
 /// How far ahead loops ask for memory. The processor does so itself only within a page.
 pub const AHEAD: usize = 2048;
 
 /// Asks for a cache line, at any address.
 #[inline(always)]
-pub(crate) fn prefetch(_line: *const u8) {
+pub fn prefetch(_line: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 processor has SSE, and a prefetch of any address changes nothing.
     unsafe {
@@ -19,12 +19,12 @@ pub(crate) fn prefetch(_line: *const u8) {
 }
 
 /// Asks for a cache line that is about to be written, at any address.
-#[cfg(target_arch = "x86_64")]
 #[inline(always)]
-fn prefetch_for_write(line: *mut u8) {
+pub fn prefetch_for_write(_line: *mut u8) {
+    #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch changes nothing, and processors that lack this one ignore it.
     unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
+        std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, preserves_flags, readonly));
     }
 }
 

@@ -51,10 +51,9 @@ pub trait Link: Send {
     /// The oldest message that has not been released, if it has arrived whole.
     fn peek(&mut self) -> io::Result<Option<Message>>;
 
-    /// Spins on `peek` for some microseconds. A failure is left for the next `peek` to report.
-    fn peek_briefly(&mut self) -> Option<Message> {
-        const POLLS: usize = 64;
-        (0..POLLS).map_while(|_| self.peek().ok()).flatten().next()
+    /// Fails if the sender may have changed the payload that `peek` returned while it was being read.
+    fn verify(&self) -> io::Result<()> {
+        Ok(())
     }
 
     /// Frees the message that `peek` returned.

@@ -1,14 +1,11 @@
 //! How a thread waits for links: it spins, then yields, then sleeps.
 
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use allring_os::futex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::shm::Segment;
+use crate::shm::{Doorbell, WeakDoorbell};
 use crate::yielding::yield_or_move;
 
 const SPIN_FOR: Duration = Duration::from_micros(20);
@@ -101,7 +98,7 @@ impl Waiter {
 pub struct Interest {
     sockets: Vec<(RawFd, PollFlags)>,
     /// Weak, since the progress thread may keep an interest for long after its links have closed.
-    doorbells: Vec<(Weak<Segment>, usize)>,
+    doorbells: Vec<WeakDoorbell>,
     has_polled_source: bool,
 }
 
@@ -111,10 +108,10 @@ impl Interest {
         self.sockets.push((socket.as_raw_fd(), events));
     }
 
-    pub(crate) fn add_doorbell(&mut self, segment: &Arc<Segment>, side: usize) {
-        segment.flags(side).asleep.store(1, SeqCst);
-        if !self.doorbells.iter().any(|(known, _)| known.as_ptr() == Arc::as_ptr(segment)) {
-            self.doorbells.push((Arc::downgrade(segment), side));
+    pub(crate) fn add_doorbell(&mut self, doorbell: &Doorbell) {
+        let armed = doorbell.arm();
+        if !self.doorbells.contains(&armed) {
+            self.doorbells.push(armed);
         }
     }
 
@@ -141,10 +138,10 @@ impl Interest {
         let max_sleep = (waited / 100).clamp(early, MAX_SLEEP);
         let timeout = (waited / 8).clamp(MIN_SLEEP, max_sleep);
         // Whatever ends the sleep, the caller polls again.
-        if let Some((segment, side)) = self.doorbells.first().filter(|_| self.sockets.is_empty())
-            && let Some(segment) = segment.upgrade()
+        if let Some(doorbell) = self.doorbells.first().filter(|_| self.sockets.is_empty())
+            && let Some(doorbell) = doorbell.upgrade()
         {
-            futex::wait(&segment.flags(*side).asleep, 1, timeout);
+            doorbell.wait(timeout);
         } else {
             let borrow = |&(socket, events)| {
                 // SAFETY: polling changes nothing, so a socket that has been closed only ends the sleep.

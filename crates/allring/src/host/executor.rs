@@ -10,6 +10,7 @@ use allring_transport::{Interest, Waiter};
 
 use super::aggregation::{Aggregation, SwitchAllReduce};
 use super::fast_path;
+use super::lending::Lending;
 use super::links::Links;
 use super::planner::Planner;
 use super::runner::{ScheduleRunner, TaskProgress};
@@ -131,11 +132,12 @@ impl HostExecutor {
         route: CallRoute,
     ) -> Result<ActiveCall, Cause> {
         match route {
-            CallRoute::Planned(plan, from) => self
-                .runner
-                .start(info, args, plan, from)
-                .map(ActiveCall::Planned)
-                .map_err(|fault| info.group.revoke(fault)),
+            CallRoute::Planned(plan, from) => {
+                let task = self.runner.start(info, args, plan, from);
+                let mut task = task.map_err(|fault| info.group.revoke(fault))?;
+                task.lending = Lending::of(args, &self.runner.planner);
+                Ok(ActiveCall::Planned(task))
+            }
             CallRoute::Aggregated => {
                 Ok(ActiveCall::Aggregated(Box::new(SwitchAllReduce::new(args))))
             }
@@ -197,6 +199,7 @@ impl HostExecutor {
     /// A failed call has revoked the communicator, which may be kept for long after.
     #[cold]
     fn fail(&mut self, info: &CommInfo) {
+        self.runner.links.withdraw_loans();
         info.group.call_log().end_collective(CLASS, None);
         self.aggregation.iter_mut().for_each(|aggregation| aggregation.close());
     }

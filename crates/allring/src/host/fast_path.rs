@@ -1,6 +1,6 @@
 //! The fast path for a call that fits one tile and needs no partial results, where setting up a
 //! `CollectiveTask` would cost more than moving the data. It sends the same messages as a task, and falls back
-//! to one as soon as a message is late or unexpected, so it needs no waiting or error handling of its own.
+//! to one as soon as a message is late, lent or unexpected, so it needs no waiting or error handling of its own.
 
 use std::ptr;
 
@@ -8,9 +8,10 @@ use allring_base::{CollectiveArgs, Layout, Operator};
 use allring_plan::{Cursor, Place, Step};
 use allring_reduce::{Encoding, Operand, Reducer, Target};
 
+use super::host_plan::{HostPlan, StepHints};
+use super::lending::Lending;
 use super::links::Links;
-use super::multicast;
-use super::planner::{HostPlan, Planner};
+use super::planner::Planner;
 use crate::comm_info::CommInfo;
 
 /// Returns `None` if the call is done, or else where a task must resume it.
@@ -30,18 +31,20 @@ pub(super) fn try_all(
     };
     let widest =
         if args.collective.reduces() { args.data_type.accumulator() } else { args.data_type };
-    // Among more than two ranks, a task can multicast.
-    let max_len = if info.group.size() > 2 { multicast::MIN_BYTES } else { planner.message_limit };
-    let one_tile = args.layout.longest().saturating_mul(widest.size()) <= max_len;
-    if !(plan.has_fast_path && takes_layout && one_tile) || args.operator == Operator::PreMulSum {
+    let one_tile = args.layout.longest().saturating_mul(widest.size()) <= planner.message_limit;
+    if !(plan.has_fast_path && takes_layout && one_tile)
+        || args.operator == Operator::PreMulSum
+        || Lending::of(args, planner) != Lending::default()
+        || !plan.is_connected.get()
+    {
         return Some(Cursor::default());
     }
-    for (index, step) in plan.schedule.steps.iter().enumerate() {
-        if try_step(args, step, planner, links, operands, info).is_none() {
+    for (index, (step, hints)) in plan.schedule.steps.iter().zip(&plan.hints).enumerate() {
+        if try_step(args, step, hints, planner, links, operands, info).is_none() {
             return Some(Cursor { step: index, tile: 0 });
         }
     }
-    for &peer in &plan.receivers {
+    for &peer in &plan.networked_receivers {
         if !links.is_flushed(peer) {
             return Some(Cursor { step: 0, tile: 1 });
         }
@@ -54,6 +57,7 @@ pub(super) fn try_all(
 fn try_step(
     args: &CollectiveArgs,
     step: &Step,
+    hints: &StepHints,
     planner: &Planner,
     links: &mut Links,
     operands: &mut Vec<Operand>,
@@ -61,11 +65,12 @@ fn try_step(
 ) -> Option<()> {
     let (extent, size) = (args.layout.extent(step.blocks[0] as usize), args.data_type.size());
     let (bytes, output) = (extent.len * size, args.output.wrapping_add(extent.output * size));
-    for sink in &step.sinks {
-        if let Place::Peer(peer) = *sink {
-            links.has_room(peer, bytes).then_some(())?;
-        }
-    }
+    let multicast = match hints.multicasts && links.can_multicast() {
+        true => Some(links.multicast_room(bytes)?),
+        false => None,
+    };
+    let unicast = if multicast.is_some() { &hints.networked_receivers } else { &hints.receivers };
+    unicast.iter().all(|&peer| links.has_room(peer, bytes)).then_some(())?;
     // Looked up before the wait, which hides it.
     let reducer = match step.sources.len() {
         1 => None,
@@ -77,11 +82,14 @@ fn try_step(
             [0; 8],
         )?),
     };
+    if !hints.continues_wait {
+        links.await_briefly(&hints.awaited, info.oversubscribed);
+    }
     operands.clear();
     for source in &step.sources {
         let data = match source.place {
             Place::Peer(peer) => {
-                let message = links.peek_briefly(peer, info.oversubscribed)?;
+                let message = links.try_peek(peer)?;
                 (message.signature == args.signature && message.len == bytes)
                     .then_some(message.payload)?
             }
@@ -106,17 +114,16 @@ fn try_step(
         None => operands[0].data,
     };
     // The peers come first, since they are waiting.
-    let mut keeps = false;
-    for sink in &step.sinks {
-        match *sink {
-            Place::Peer(peer) => {
-                // SAFETY: the result has `bytes` bytes, and is not in a send buffer.
-                links.commit(peer, |link| unsafe { link.send(&args.signature, result, bytes) })
-            }
-            _ => keeps = bytes > 0 && !ptr::eq(result, output),
-        }
+    if let Some(room) = multicast {
+        // SAFETY: the result and the room have `bytes` bytes, and are apart.
+        unsafe { room.copy_from_nonoverlapping(result, bytes) };
+        links.commit_multicast(&args.signature, bytes);
     }
-    if keeps {
+    for &peer in unicast {
+        // SAFETY: the result has `bytes` bytes, and is not in a send buffer.
+        links.commit(peer, |link| unsafe { link.send(&args.signature, result, bytes) })
+    }
+    if hints.writes_output && bytes > 0 && !ptr::eq(result, output) {
         // SAFETY: both hold `bytes` bytes, and they are not the same block.
         unsafe { output.copy_from_nonoverlapping(result, bytes) };
     }

@@ -3,23 +3,11 @@
 use allring_base::{
     Algorithm, Collective, CollectiveArgs, ErrorKind, InternalError, Keyword, Rank, log,
 };
-use allring_plan::{
-    Choice, CostModel, Form, Place, Problem, Schedule, Step, Topology, Widening, message_limit,
-};
+use allring_plan::{Choice, CostModel, Problem, Schedule, Topology, Widening, message_limit};
 use allring_reduce::InstructionSet;
 
+use super::host_plan::HostPlan;
 use crate::comm_info::CommInfo;
-
-pub(super) struct HostPlan {
-    pub algorithm: Algorithm,
-    pub schedule: Schedule,
-    pub peers: Vec<Rank>,
-    /// The peers that it sends to.
-    pub receivers: Vec<Rank>,
-    pub reads_output: bool,
-    /// Whether a call of one tile can take the fast path.
-    pub has_fast_path: bool,
-}
 
 /// The cost model and the plans of one collective, with one kind of arithmetic.
 struct PlanCache {
@@ -30,6 +18,7 @@ struct PlanCache {
 
 pub(super) struct Planner {
     pub topology: Topology,
+    rank: Rank,
     caches: Vec<Option<PlanCache>>,
     plans: Vec<HostPlan>,
     /// Whether float reductions are deterministic: they keep the fixed order and wide partial results.
@@ -38,6 +27,8 @@ pub(super) struct Planner {
     pub message_limit: usize,
     /// Outputs of this many bytes would push everything else out of the cache.
     pub streaming_from: usize,
+    /// Whether peers may pull from this rank's ordinary buffers.
+    pub pulls: bool,
 }
 
 /// Plan caches for each collective: one where order is free, and one where it is fixed, for each widening.
@@ -49,6 +40,8 @@ impl Planner {
         log!(Info, Init, info.rank(), "host reductions use {}", instruction_set.name());
         Self {
             topology,
+            rank: info.rank(),
+            pulls: info.settings.single_copy,
             caches: std::iter::repeat_with(|| None).take(Collective::ALL.len() * KINDS).collect(),
             plans: Vec::new(),
             reproducible: info.settings.reproducible
@@ -66,7 +59,7 @@ impl Planner {
 
     /// Adds a plan that no cost model chooses, and returns its index.
     pub(super) fn add(&mut self, algorithm: Algorithm, schedule: Schedule) -> usize {
-        self.plans.push(HostPlan::new(algorithm, schedule));
+        self.plans.push(HostPlan::new(algorithm, schedule, None, (&self.topology, self.rank)));
         self.plans.len() - 1
     }
 
@@ -142,24 +135,7 @@ fn build(
         info.rank(),
         "{collective} of {bytes} bytes of {data_type} uses {algorithm} via {transport}"
     );
-    Ok(HostPlan::new(algorithm, schedule))
-}
-
-impl HostPlan {
-    fn new(algorithm: Algorithm, schedule: Schedule) -> Self {
-        let mut receivers: Vec<_> =
-            schedule.steps.iter().flat_map(|step| step.receivers()).collect();
-        receivers.sort_unstable();
-        receivers.dedup();
-        Self {
-            algorithm,
-            peers: schedule.peers(),
-            receivers,
-            reads_output: schedule.reads_output(),
-            has_fast_path: has_fast_path(&schedule),
-            schedule,
-        }
-    }
+    Ok(HostPlan::new(algorithm, schedule, Some(collective), (topology, info.rank())))
 }
 
 fn last_level_cache() -> usize {
@@ -167,18 +143,4 @@ fn last_level_cache() -> usize {
     let text = std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index3/size")
         .unwrap_or_default();
     text.trim().trim_end_matches('K').parse().map_or(TYPICAL, |kibibytes: usize| kibibytes << 10)
-}
-
-/// Whether every step moves one block of elements, and reduces, if at all, into the output.
-fn has_fast_path(schedule: &Schedule) -> bool {
-    let plain = |step: &Step| {
-        step.blocks.len() == 1
-            && step.sources.iter().all(|source| source.form != Form::Partial)
-            && (step.sources.len() == 1
-                || step.form == Form::Finished && step.sinks.contains(&Place::Output))
-    };
-    schedule.lag == 0
-        && schedule.cells == 0
-        && schedule.width == 1
-        && schedule.steps.iter().all(plain)
 }

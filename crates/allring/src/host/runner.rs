@@ -4,7 +4,6 @@ use allring_base::{CollectiveArgs, InternalError};
 use allring_plan::Cursor;
 
 use super::links::Links;
-use super::multicast;
 use super::planner::Planner;
 use super::step::Workspace;
 use super::task::CollectiveTask;
@@ -56,18 +55,26 @@ impl ScheduleRunner {
             task.connected = true;
             for &peer in &plan.peers {
                 task.connected &= links.open(info, peer)?;
-                multicast::accept_segment(links, info, peer);
             }
             if !task.connected {
                 return Ok(TaskProgress::Stuck);
             }
+            plan.is_connected.set(true);
         }
         let steps = &plan.schedule.steps;
         let mut taken = 0;
-        while task.cursor.tile < task.tiles
-            && taken < STEPS_PER_POLL
-            && workspace.try_step(task, &steps[task.cursor.step], task.cursor.tile, links, info)?
-        {
+        while task.cursor.tile < task.tiles && taken < STEPS_PER_POLL {
+            let (step, hints) = (&steps[task.cursor.step], &plan.hints[task.cursor.step]);
+            // A pull would go to the wrong place.
+            if hints.awaited.len() > 1
+                && (taken == 0 || !hints.continues_wait)
+                && !task.lending.pulls
+            {
+                links.prefetch(&hints.awaited);
+            }
+            if !workspace.try_step(task, step, hints, task.cursor.tile, links, info)? {
+                break;
+            }
             task.cursor.advance(&plan.schedule, task.tiles);
             taken += 1;
         }

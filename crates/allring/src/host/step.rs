@@ -7,12 +7,12 @@ use allring_base::{
     ErrorKind, Extent, InternalError, Layout, Operator, Rank, Signature, TrafficClass,
 };
 use allring_plan::{Form, Place, Step};
-use allring_reduce::{Encoding, Operand, Target, copy_streaming};
+use allring_reduce::{Encoding, Operand, Target, copy_reclaiming, copy_streaming};
 use allring_transport::Message;
+use allring_transport::shm::Loan;
 
+use super::host_plan::{HostPlan, StepHints};
 use super::links::Links;
-use super::multicast::{Multicast, SendMode};
-use super::planner::HostPlan;
 use super::task::CollectiveTask;
 use crate::comm_info::CommInfo;
 
@@ -20,11 +20,21 @@ use crate::comm_info::CommInfo;
 #[derive(Default)]
 pub(super) struct Workspace {
     scratch: Vec<u8>,
-    /// For each source and sink of the current step that is a peer, the start of its message.
+    /// For each source and sink of the current step that is a peer, the start of its message. A sink that
+    /// gets a loan has none.
     recv_buffers: Vec<*const u8>,
     send_buffers: Vec<*mut u8>,
     pub operands: Vec<Operand>,
-    multicast: Multicast,
+}
+
+/// How a step's piece reaches the peers on this host, where not by a copy for each.
+#[derive(Clone, Copy)]
+enum Delivery {
+    Copies,
+    /// With its room in the host's segment.
+    Multicast(*mut u8),
+    /// With the piece's address in the input or the output.
+    Loans(Loan, *const u8),
 }
 
 // SAFETY: the pointers are only used within the `try_step` that stores them.
@@ -68,6 +78,7 @@ impl Workspace {
         &mut self,
         task: &CollectiveTask,
         step: &Step,
+        hints: &StepHints,
         tile: usize,
         links: &mut Links,
         info: &CommInfo,
@@ -87,8 +98,18 @@ impl Workspace {
         for source in &step.sources {
             let mut recv_buffer = ptr::null();
             if let Place::Peer(peer) = source.place {
-                let Some(message) = links.peek(info, peer)? else { return Ok(false) };
                 let expected = count * task.reducer.size(task.is_wide(source.form));
+                let message = match (&*step.blocks, &*step.sinks) {
+                    ([block], [Place::Output]) if task.lending.pulls => {
+                        let offset =
+                            piece_extent(task, *block, tile).output * task.reducer.size(false);
+                        let room = task.args.output.wrapping_add(offset);
+                        // SAFETY: this step does nothing but copy the message there.
+                        unsafe { links.peek_into(info, peer, &signature, (room, expected)) }
+                    }
+                    _ => links.peek(info, peer),
+                };
+                let Some(message) = message? else { return Ok(false) };
                 if message.signature != signature || message.len != expected {
                     return Err(unexpected(info, links.class, signature, peer, &message, expected));
                 }
@@ -97,77 +118,125 @@ impl Workspace {
             self.recv_buffers.push(recv_buffer);
         }
         let bytes = count * task.reducer.size(task.is_wide(step.form));
-        self.send_buffers.clear();
-        for sink in &step.sinks {
-            let mut send_buffer = ptr::null_mut();
-            if let Place::Peer(peer) = *sink {
-                let Some(reserved) = links.reserve(info, peer, bytes)? else { return Ok(false) };
-                send_buffer = reserved;
-            }
-            self.send_buffers.push(send_buffer);
-        }
-        let delivery = self.multicast.plan(step, bytes, links, info)?;
-        match delivery {
-            SendMode::NotYet => return Ok(false),
-            SendMode::Page(page) => self.send_buffers.fill(page),
-            SendMode::Copies => {}
-        }
+        let Some(delivery) = self.reserve(task, (step, hints), tile, bytes, links, info)? else {
+            return Ok(false);
+        };
+        // The peers are about to read a lent result.
+        let streaming = task.streaming
+            && !matches!((delivery, &hints.lends), (Delivery::Loans(..), Some(Place::Output)));
 
         let (mut result, mut before) = (ptr::null(), 0);
         for (index, &block) in step.blocks.iter().enumerate() {
             let extent = piece_extent(task, block, tile);
             if extent.len > 0 {
+                let piece = TilePiece { extent, index, before, slot: tile & (task.depth - 1) };
                 // SAFETY: the call's layout fits its buffers, `prepare` sized the scratch, and each
                 // message was checked or reserved for `count` elements.
-                result = unsafe {
-                    self.produce(
-                        task,
-                        step,
-                        TilePiece { extent, index, before, slot: tile & (task.depth - 1) },
-                    )
-                };
+                result = unsafe { self.produce(task, step, piece, streaming) };
             }
             before += extent.len;
         }
 
-        // SAFETY: the piece at `result` has `bytes` bytes if it is the only one.
-        unsafe {
-            match delivery {
-                SendMode::Page(page) => {
-                    self.multicast.send(step, &signature, (result, page), bytes, links)
-                }
-                _ => self.send_copies(step, &signature, result, bytes, links),
-            }
+        if !step.senders().all(|peer| links.is_intact(peer)) {
+            return Ok(false);
         }
+        // SAFETY: the piece at `result` has `bytes` bytes if it is the only one, and only a task that waits for its
+        // loans, or withdraws them, lends.
+        unsafe { self.send(step, &signature, delivery, (result, bytes), links) };
         step.senders().for_each(|peer| links.release(peer));
         Ok(true)
+    }
+
+    /// Finds room for the step's messages, or returns `None` if it has to wait.
+    #[inline(always)]
+    fn reserve(
+        &mut self,
+        task: &CollectiveTask,
+        (step, hints): (&Step, &StepHints),
+        tile: usize,
+        bytes: usize,
+        links: &mut Links,
+        info: &CommInfo,
+    ) -> Result<Option<Delivery>, InternalError> {
+        let is_local = |peer: &Rank| !hints.networked_receivers.contains(peer);
+        let loans = hints.lends.as_ref().and_then(|buffer| {
+            let (extent, element) =
+                (piece_extent(task, step.blocks[0], tile), task.reducer.size(false));
+            let (start, offset) = match buffer {
+                Place::Input => (task.args.input, extent.input * element),
+                _ => (task.args.output.cast_const(), extent.output * element),
+            };
+            let loan = task.lending.loan(buffer, offset, bytes, hints.multicasts)?;
+            let accepted = step.receivers().filter(is_local).all(|peer| links.accepts(peer, loan));
+            accepted.then_some(Delivery::Loans(loan, start.wrapping_add(offset)))
+        });
+        let delivery = match loans {
+            Some(loans) => loans,
+            None if hints.multicasts && links.can_multicast() => {
+                let Some(room) = links.reserve_multicast(info, bytes)? else { return Ok(None) };
+                Delivery::Multicast(room)
+            }
+            None => Delivery::Copies,
+        };
+        self.send_buffers.clear();
+        for sink in &step.sinks {
+            let room = match (sink.peer(), delivery) {
+                (None, _) => Some(ptr::null_mut()),
+                (Some(peer), Delivery::Multicast(room)) if is_local(&peer) => Some(room),
+                (Some(peer), Delivery::Loans(..)) if is_local(&peer) => {
+                    links.reserve(info, peer, 0)?.map(|_| ptr::null_mut())
+                }
+                (Some(peer), _) => links.reserve(info, peer, bytes)?,
+            };
+            let Some(room) = room else { return Ok(None) };
+            self.send_buffers.push(room);
+        }
+        Ok(Some(delivery))
     }
 
     /// A message of one piece is sent from wherever the piece is. If that is another message's send
     /// buffer, that one goes last, since committing releases the buffer.
     ///
     /// # Safety
-    /// If the step has one block, `result` must be readable for `bytes` bytes.
+    /// If the step has one block, `result` must be readable for `bytes` bytes. A lent piece must stay as it is until
+    /// the links are flushed or their loans withdrawn.
     #[inline(always)]
-    unsafe fn send_copies(
+    unsafe fn send(
         &self,
         step: &Step,
         signature: &Signature,
-        result: *const u8,
-        bytes: usize,
+        delivery: Delivery,
+        (result, bytes): (*const u8, usize),
         links: &mut Links,
     ) {
+        if let Delivery::Multicast(room) = delivery {
+            if bytes > 0 && !ptr::eq(room, result) {
+                // SAFETY: the caller vouches for `result`, and the room was reserved for it.
+                unsafe { copy_reclaiming(result, room, bytes) };
+            }
+            links.commit_multicast(signature, bytes);
+        }
         let forwards = |send_buffer: *mut u8| {
             step.blocks.len() == 1 && bytes > 0 && !ptr::eq(send_buffer, result)
         };
         let mut in_place_peer = None;
         for (sink, &send_buffer) in step.sinks.iter().zip(&self.send_buffers) {
             let Place::Peer(peer) = *sink else { continue };
-            if forwards(send_buffer) {
+            match delivery {
+                Delivery::Multicast(room) if room == send_buffer => {}
+                // SAFETY: the caller vouches for the piece.
+                Delivery::Loans(loan, piece) if send_buffer.is_null() => unsafe {
+                    links.lend(peer, signature, loan, (piece, bytes))
+                },
                 // SAFETY: the caller vouches for `result`.
-                links.commit(peer, |link| unsafe { link.send(signature, result, bytes) });
-            } else if let Some(earlier) = in_place_peer.replace(peer) {
-                links.commit(earlier, |link| link.commit(signature, bytes));
+                _ if forwards(send_buffer) => {
+                    links.commit(peer, |link| unsafe { link.send(signature, result, bytes) })
+                }
+                _ => {
+                    if let Some(earlier) = in_place_peer.replace(peer) {
+                        links.commit(earlier, |link| link.commit(signature, bytes));
+                    }
+                }
             }
         }
         if let Some(peer) = in_place_peer {
@@ -208,6 +277,7 @@ impl Workspace {
         task: &CollectiveTask,
         step: &Step,
         piece: TilePiece,
+        streaming: bool,
     ) -> *const u8 {
         let wide = task.is_wide(step.form);
         let (len, size) = (piece.extent.len, task.reducer.size(wide));
@@ -227,13 +297,13 @@ impl Workspace {
         if self.operands.len() > 1 || self.operands[0].encoding == Encoding::Unscaled {
             // One pass writes a sink, the output if that is one, and a message, which stays in the cache.
             let first = step.sinks.iter().position(|sink| *sink == Place::Output).unwrap_or(0);
-            let second = step.sinks.iter().position(|sink| sink.peer().is_some());
+            let second = self.send_buffers.iter().position(|room| !room.is_null());
             let second = second.filter(|_| step.sinks[first].peer().is_none());
             let mut place = |sink: usize| {
                 self.locate(task, &step.sinks[sink], self.send_buffers[sink], size, piece)
             };
             let (data, copy) = (place(first), second.map_or(ptr::null_mut(), place));
-            let streaming = task.streaming && step.sinks[first] == Place::Output;
+            let streaming = streaming && step.sinks[first] == Place::Output;
             let target =
                 Target { data, copy, wide, finished: step.form == Form::Finished, streaming };
             // SAFETY: the caller vouches for the places. Two of them are the same piece or disjoint.
@@ -247,7 +317,7 @@ impl Workspace {
                 match sink {
                     _ if ptr::eq(to, result) || ptr::eq(to, written) => {}
                     Place::Peer(_) if step.blocks.len() == 1 => {}
-                    Place::Output if task.streaming => copy_streaming(result, to, len * size),
+                    Place::Output if streaming => copy_streaming(result, to, len * size),
                     _ => to.copy_from_nonoverlapping(result, len * size),
                 }
             }

@@ -6,8 +6,10 @@ use allring_plan::{Cursor, Form};
 use allring_reduce::Reducer;
 use allring_transport::Interest;
 
+use super::host_plan::HostPlan;
+use super::lending::Lending;
 use super::links::Links;
-use super::planner::{HostPlan, Planner};
+use super::planner::Planner;
 use crate::comm_info::CommInfo;
 
 pub(super) struct CollectiveTask {
@@ -18,6 +20,8 @@ pub(super) struct CollectiveTask {
     wide_partials: bool,
     /// Whether the output bypasses the cache.
     pub streaming: bool,
+    /// Only a task whose end or failure is its call's may lend.
+    pub lending: Lending,
     /// Elements in a tile, and bytes in a scratch cell.
     pub tile_len: usize,
     pub cell_bytes: usize,
@@ -79,6 +83,7 @@ impl CollectiveTask {
             reducer,
             wide_partials,
             streaming,
+            lending: Lending::default(),
             tile_len,
             cell_bytes,
             depth: schedule.depth,

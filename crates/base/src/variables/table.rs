@@ -28,6 +28,7 @@ variables! {
     LAUNCH_SOCKET;
     PEER_TIMEOUT.python("peer_timeout", Seconds);
     REPRODUCIBLE.python("reproducible", Flag);
+    SINGLE_COPY;
     SWITCH.python("switch", Text);
     SWITCH_KEY.python("switch_key", Text).secret();
     SWITCH_MODE.python("switch_mode", Text);

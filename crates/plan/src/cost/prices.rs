@@ -103,7 +103,7 @@ pub fn message_limit(topology: &Topology) -> usize {
         _ => 256 << 10,
     };
     // Each direction of a shared-memory link has a ring and bounce buffers, and the peer has a
-    // broadcast segment.
+    // multicast ring.
     let affordable = BUDGET / ((2 * (WINDOW + 1 + DEPTH + 1) + WINDOW) * topology.size());
     (1 << affordable.max(1).ilog2()).clamp(MIN_BYTES, preferred)
 }

@@ -192,15 +192,16 @@ impl Load<'_> {
         let places = step.sources.iter().map(|source| &source.place).chain(&step.sinks);
         let passes = places.filter(|place| place.peer().is_none()).count() + step.sources.len() - 1;
         work.per_byte += passes as f64 * self.share(step, Form::Finished) * OWN_BYTE;
-        let in_memory = |peer| self.topology.transport(self.rank, peer) == Transport::Shm;
-        let copies = match step.multicasts() && step.receivers().all(in_memory) {
-            true => 1.0 / step.receivers().count() as f64,
-            false => 1.0,
-        };
+        let multicasts = step.multicasts(self.topology, self.rank);
         for (way, peer, share) in self.messages(step) {
-            let costs = costs(self.topology.transport(self.rank, peer));
-            work.per_tile += costs.message;
-            work.per_byte += share * costs.byte * [copies, 1.0][way];
+            let transport = self.topology.transport(self.rank, peer);
+            // A multicast is written once.
+            let part = match way == 0 && multicasts && transport == Transport::Shm {
+                true => 1.0 / (self.topology.multicast_group(self.rank).len() - 1) as f64,
+                false => 1.0,
+            };
+            work.per_tile += part * costs(transport).message;
+            work.per_byte += part * share * costs(transport).byte;
         }
     }
 

@@ -1,130 +1,272 @@
-//! A link through memory that both ranks map: a FIFO ring for each direction.
+//! A link through memory that both ranks map: a FIFO ring for each direction. It also delivers the peer's
+//! [multicasts](host_segment), and can carry [loans] instead of copies.
 
-mod broadcast_segment;
+mod arena;
+mod cells;
 mod copier;
+mod doorbell;
+mod host_segment;
+mod link_memory;
+mod loans;
 pub mod ring;
-mod segment;
 
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use allring_base::Signature;
-use allring_os::{Mapping, futex};
 use allring_plan::WINDOW;
-use allring_reduce::AHEAD;
-pub use broadcast_segment::BroadcastSegment;
+use allring_reduce::{AHEAD, LINE, prefetch, prefetch_for_write};
+pub use arena::{SharedPages, arena_offset};
+use cells::{CELLS, MappedRing};
 use copier::Copier;
-use ring::{BounceBuffers, Consumer, Producer, ReceivedPayload};
-pub(crate) use segment::Segment;
-use segment::{CELLS, Half};
+pub(crate) use doorbell::{Doorbell, WeakDoorbell};
+use host_segment::MulticastReceiver;
+pub use host_segment::{HostSegment, MulticastSender};
+use link_memory::LinkMemory;
+pub use loans::{ArenaChannel, Loan};
+use loans::{LoanCell, LoanMemory, Loans};
+use ring::{Area, BounceBuffers, Consumer, Header, Producer};
 
 use crate::link::{closed, too_long};
 use crate::{Direction, Interest, Link, Message};
 
+/// Where the message that `peek` returned is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Peeked {
+    Nothing,
+    InLink,
+    Multicast,
+    Lent(*const u8),
+}
+
 pub struct ShmLink {
-    segment: Arc<Segment>,
     side: usize,
     limit: usize,
-    outgoing: Half,
-    incoming: Half,
-    producer: Producer<CELLS>,
+    outgoing: MappedRing,
+    incoming: MappedRing,
     consumer: Consumer<CELLS>,
+    multicasts: Option<MulticastReceiver>,
+    peeked: Peeked,
+    own_doorbell: Doorbell,
+    peer_doorbell: Doorbell,
+    memory: LinkMemory,
     bounce_buffers: BounceBuffers,
+    producer: Producer<CELLS>,
     copier: Copier,
-    /// The peer's.
-    broadcast_segment: Option<BroadcastSegment>,
+    loans: Option<Loans>,
 }
+
+// SAFETY: the pointer in `peeked` is only handed out again, under the terms of `Link::peek`.
+unsafe impl Send for ShmLink {}
 
 impl ShmLink {
     /// Maps `memory`, an empty memfd that the peer also has. One of the two passes `first`.
     pub fn open(memory: BorrowedFd<'_>, first: bool, limit: usize) -> io::Result<Self> {
+        assert!(limit <= ring::MAX_LEN);
         // A payload never wraps round, which can waste up to one message's length.
         let max_payload = limit.next_multiple_of(ring::ALIGNMENT);
-        let capacity = (WINDOW + 1) * max_payload;
+        let area = Area { capacity: (WINDOW + 1) * max_payload, gap: 0 };
         // Loops prefetch past a payload's end, which must not pull in a bounce buffer that the peer
         // holds.
-        let segment = Arc::new(Segment::map(memory, capacity, max_payload + AHEAD)?);
+        let memory = LinkMemory::map(memory, area.capacity, max_payload + AHEAD)?;
         let side = usize::from(!first);
-        let (outgoing, incoming) = (segment.half(side), segment.half(1 - side));
-        let (producer, consumer) = (Producer::new(capacity), Consumer::new(capacity));
+        // SAFETY: the rings are kept with the memory.
+        let (outgoing, incoming) = unsafe { (memory.ring(side), memory.ring(1 - side)) };
         Ok(Self {
-            segment,
             side,
             limit,
             outgoing,
             incoming,
-            producer,
-            consumer,
+            consumer: Consumer::new(area),
+            multicasts: None,
+            peeked: Peeked::Nothing,
+            own_doorbell: memory.doorbell(side),
+            peer_doorbell: memory.doorbell(1 - side),
+            memory,
             bounce_buffers: BounceBuffers::of_side(side),
-            copier: Copier::new(capacity),
-            broadcast_segment: None,
+            producer: Producer::new(area),
+            copier: Copier::new(area.capacity),
+            loans: None,
         })
     }
 
-    /// Wakes the peer if it sleeps. There is no fence before the check, so a peer that is just
-    /// falling asleep can be missed; its first sleep is short for that reason.
-    #[inline]
-    fn ring_doorbell(&self) {
-        let asleep = &self.incoming.flags().asleep;
-        if asleep.load(Relaxed) != 0 {
-            asleep.store(0, Relaxed);
-            futex::wake_all(asleep);
-        }
+    /// Lets it deliver the multicasts of the rank that is `peer` in the segment. Both ends must do so before any use.
+    pub fn join(&mut self, segment: &Arc<HostSegment>, peer: usize) {
+        self.multicasts = Some(MulticastReceiver::new(segment, peer));
+        [self.own_doorbell, self.peer_doorbell] = segment.doorbells(peer);
+    }
+
+    /// Both ends must do so before any use. Without `pulls` this end refuses [`Loan::Pulled`].
+    pub fn allow_loans(&mut self, channel: Box<dyn ArenaChannel>, pulls: bool) {
+        self.loans = Some(Loans::new(channel, &self.memory.flags(self.side).loans, pulls));
     }
 
     #[inline]
     fn peer_closed(&self) -> bool {
-        self.incoming.flags().closed.load(Acquire) != 0
-    }
-}
-
-/// See [`BroadcastSegment`].
-impl ShmLink {
-    /// Tells the peer to expect our broadcast segment's descriptor. Returns whether it is the first
-    /// time.
-    pub fn offer_broadcast_segment(&self) -> bool {
-        let offers = &self.outgoing.flags().offers_broadcast_segment;
-        offers.load(Relaxed) == 0 && offers.swap(1, Relaxed) == 0
+        self.memory.flags(1 - self.side).closed.load(Acquire) != 0
     }
 
-    pub fn expects_broadcast_segment(&self) -> bool {
-        self.broadcast_segment.is_none()
-            && self.incoming.flags().offers_broadcast_segment.load(Relaxed) != 0
+    /// For a sender that waits for the peer on its multicast ring.
+    pub fn check_peer(&self) -> io::Result<()> {
+        if self.peer_closed() { Err(closed()) } else { Ok(()) }
     }
 
-    /// Takes the peer's broadcast segment, whose pages it may then send by reference.
-    pub fn read_broadcast_segment(&mut self, memory: Mapping) {
-        self.broadcast_segment = BroadcastSegment::of_peer(memory, self.limit);
-        self.outgoing
-            .flags()
-            .reads_broadcast_segment
-            .store(self.broadcast_segment.is_some().into(), Relaxed);
+    #[inline]
+    fn multicasts_made(&self) -> u32 {
+        self.multicasts.as_ref().map_or(0, |multicasts| multicasts.segment.sent())
     }
 
-    pub fn peer_reads_broadcast_segment(&self) -> bool {
-        self.incoming.flags().reads_broadcast_segment.load(Relaxed) != 0
+    /// It has no branch that depends on the peer's memory, so the cache misses of several links overlap.
+    #[inline(always)]
+    pub fn has_message(&self) -> bool {
+        let multicasts = self.multicasts.as_ref();
+        multicasts.is_some_and(|multicasts| multicasts.consumer.has_message(&multicasts.ring))
+            | self.consumer.has_message(&self.incoming)
     }
 
-    /// Whether fewer messages are unreleased than a broadcast segment has pages.
-    pub fn can_send_by_reference(&self) -> io::Result<bool> {
-        match self.producer.unreleased(&self.outgoing) < ring::PAGES as u32 {
-            false if self.peer_closed() => Err(closed()),
-            can => Ok(can),
+    #[inline]
+    pub fn accepts(&self, loan: Loan) -> bool {
+        self.loans.is_some() && Loans::is_accepted(loan, &self.memory.flags(1 - self.side).loans)
+    }
+
+    /// Sends a message for which the room of an empty one was reserved, as a loan that the link accepts.
+    ///
+    /// # Safety
+    /// `payload` must be readable for `len` bytes, and stay as it is, until `flush` says so or `withdraw` is called.
+    pub unsafe fn lend(
+        &mut self,
+        signature: &Signature,
+        loan: Loan,
+        payload: *const u8,
+        len: usize,
+    ) {
+        assert!(len <= self.limit);
+        let (multicasts, sent) = (self.multicasts_made(), self.producer.sent());
+        let loans = self.loans.as_mut().expect("the link accepts the loan");
+        let ours = &self.memory.flags(self.side).loans;
+        let cell = loans.lend(loan, (payload, len), sent.wrapping_add(1), ours);
+        // SAFETY: the cell has been reserved, and has that much room, aligned.
+        unsafe { self.outgoing.inline(sent as usize).cast::<LoanCell>().write(cell) };
+        self.producer.lend(&self.outgoing, signature, len, multicasts);
+        self.peer_doorbell.ring();
+    }
+
+    /// Makes the peer's reading of any loan that it has not released fail.
+    pub fn withdraw(&mut self) {
+        if let Some(loans) = &mut self.loans {
+            loans.withdraw(&self.memory.flags(self.side).loans);
         }
     }
 
-    /// Sends a message for which room was reserved, from a page of our broadcast segment. Returns its
-    /// number.
-    pub fn send_by_reference(&mut self, signature: &Signature, page: usize, len: usize) -> u32 {
-        self.producer.send_by_reference(&self.outgoing, signature, len, page);
-        self.ring_doorbell();
-        self.producer.sent()
+    /// As `peek`. If the message has this signature and length, its payload may be put in `room` to save a copy.
+    ///
+    /// # Safety
+    /// `room` must be writable for `len` bytes, and stay as it is until the message is released.
+    #[inline]
+    pub unsafe fn peek_into(
+        &mut self,
+        signature: &Signature,
+        room: *mut u8,
+        len: usize,
+    ) -> io::Result<Option<Message>> {
+        let fits = |header: &Header| header.signature == *signature && header.len == len;
+        self.receive(|link, header, cell| {
+            link.borrow(cell, header.len, fits(header).then_some(room))
+        })
     }
 
-    pub fn has_released(&self, number: u32) -> bool {
-        self.producer.sent().wrapping_sub(number) >= self.producer.unreleased(&self.outgoing)
+    /// As `peek`, for a caller that leaves loans and failures to a later one.
+    #[inline(always)]
+    pub fn peek_unless_lent(&mut self) -> Option<Message> {
+        self.receive(|_, _, _| Ok(None)).ok()?
+    }
+
+    #[inline(always)]
+    fn receive(
+        &mut self,
+        borrow: impl FnOnce(&mut Self, &Header, *const u8) -> io::Result<Option<*const u8>>,
+    ) -> io::Result<Option<Message>> {
+        // Read first: whatever was sent before the flag was set is then visible below.
+        let peer_closed = self.peer_closed();
+        let nothing = || if peer_closed { Err(closed()) } else { Ok(None) };
+        if let Some(multicasts) = &mut self.multicasts {
+            let (consumer, ring) = (&multicasts.consumer, &multicasts.ring);
+            match self.consumer.is_multicast_next(&self.incoming, consumer, ring) {
+                Some(false) => {}
+                Some(true) => {
+                    let Some(message) = multicasts.peek()? else { return nothing() };
+                    return Ok(Some(self.note(Peeked::Multicast, message)));
+                }
+                None => return nothing(),
+            }
+        }
+        let Some(header @ Header { signature, len, is_loan }) = self.consumer.peek(&self.incoming)
+        else {
+            return nothing();
+        };
+        if len > self.limit {
+            return Err(too_long(len, self.limit));
+        }
+        let payload = self.memory.payload(&self.incoming, self.consumer.locate(&header));
+        if !is_loan {
+            return Ok(Some(self.note(Peeked::InLink, Message { signature, payload, len })));
+        }
+        match borrow(self, &header, payload)? {
+            Some(payload) => {
+                Ok(Some(self.note(Peeked::Lent(payload), Message { signature, payload, len })))
+            }
+            None => nothing(),
+        }
+    }
+
+    /// Asks for the start of a new payload, so that the cache misses of several overlap.
+    #[inline(always)]
+    fn note(&mut self, peeked: Peeked, message: Message) -> Message {
+        if std::mem::replace(&mut self.peeked, peeked) != peeked
+            && message.len > ring::MAX_INLINE_BYTES
+        {
+            let lines = (0..message.len.min(AHEAD)).step_by(LINE);
+            lines.for_each(|line| prefetch(message.payload.wrapping_add(line)));
+        }
+        message
+    }
+
+    #[inline(never)]
+    fn borrow(
+        &mut self,
+        cell: *const u8,
+        len: usize,
+        room: Option<*mut u8>,
+    ) -> io::Result<Option<*const u8>> {
+        let loans = self.loans.as_mut().ok_or(io::ErrorKind::InvalidData)?;
+        let [ours, theirs] = [self.side, 1 - self.side].map(|side| &self.memory.flags(side).loans);
+        if let Peeked::Lent(payload) = self.peeked {
+            return Loans::verify(theirs).map(|()| Some(payload));
+        }
+        let memory = LoanMemory { ours, theirs, spare: self.memory.spare(1 - self.side) };
+        // SAFETY: the ring gives us the cell. The length is within the limit, and `room` is for that length.
+        let payload = unsafe {
+            let cell = cell.cast::<LoanCell>().read_volatile();
+            loans.borrow(cell, len, room.unwrap_or(memory.spare), memory)
+        }?;
+        if payload.is_none() {
+            self.peer_doorbell.ring();
+        }
+        Ok(payload)
+    }
+
+    #[inline(never)]
+    fn await_loans(&mut self) -> io::Result<bool> {
+        let peer_closed = self.peer_closed();
+        let Some(loans) = &mut self.loans else { return Ok(true) };
+        let [ours, theirs] = [self.side, 1 - self.side].map(|side| &self.memory.flags(side).loans);
+        let memory = LoanMemory { ours, theirs, spare: self.memory.spare(self.side) };
+        if loans.serve(memory, |number| self.producer.is_released(&self.outgoing, number)) {
+            self.peer_doorbell.ring();
+        }
+        if peer_closed && !loans.are_returned() { Err(closed()) } else { Ok(loans.are_returned()) }
     }
 }
 
@@ -135,19 +277,21 @@ impl Link for ShmLink {
             return Err(too_long(len, self.limit));
         }
         match self.producer.reserve(&self.outgoing, &mut self.bounce_buffers, len) {
-            Some(location) => Ok(Some(self.segment.payload(&self.outgoing, location))),
-            None if self.peer_closed() => Err(closed()),
-            None => Ok(None),
+            Some(location) => Ok(Some(self.memory.payload(&self.outgoing, location))),
+            None => self.check_peer().map(|()| None),
         }
     }
 
     #[inline]
     fn commit(&mut self, signature: &Signature, len: usize) -> io::Result<()> {
-        self.producer.commit(&self.outgoing, signature, len);
-        self.ring_doorbell();
+        self.producer.commit(&self.outgoing, signature, len, self.multicasts_made());
+        self.peer_doorbell.ring();
+        // A peer that is behind is not polling that cell yet, and the store to it need not wait then.
+        prefetch_for_write(self.outgoing.inline(self.producer.sent() as usize + cells::LEAD));
         Ok(())
     }
 
+    #[inline]
     unsafe fn send(
         &mut self,
         signature: &Signature,
@@ -160,54 +304,51 @@ impl Link for ShmLink {
         self.commit(signature, len)
     }
 
-    fn flush(&mut self) -> io::Result<bool> {
-        Ok(true)
-    }
-
     #[inline]
-    fn peek(&mut self) -> io::Result<Option<Message>> {
-        // Read first: whatever was sent before the flag was set is then visible below.
-        let peer_closed = self.peer_closed();
-        match self.consumer.peek(&self.incoming) {
-            Some((_, len)) if len > self.limit => Err(too_long(len, self.limit)),
-            Some((signature, len)) => {
-                let payload = match (self.consumer.locate(len), &self.broadcast_segment) {
-                    (ReceivedPayload::InLink(location), _) => {
-                        self.segment.payload(&self.incoming, location)
-                    }
-                    (ReceivedPayload::InBroadcastPage(page), Some(broadcast_segment)) => {
-                        broadcast_segment.page(page)
-                    }
-                    (ReceivedPayload::InBroadcastPage(_), None) => {
-                        return Err(io::ErrorKind::InvalidData.into());
-                    }
-                };
-                Ok(Some(Message { signature, payload, len }))
-            }
-            None if peer_closed => Err(closed()),
-            None => Ok(None),
+    fn flush(&mut self) -> io::Result<bool> {
+        if self.loans.as_ref().is_none_or(Loans::are_returned) {
+            Ok(true)
+        } else {
+            self.await_loans()
         }
     }
 
-    fn peek_briefly(&mut self) -> Option<Message> {
-        const POLLS: usize = 4096;
-        let _ = (0..POLLS).any(|_| self.consumer.has_message(&self.incoming));
-        self.peek().ok()?
+    #[inline(always)]
+    fn peek(&mut self) -> io::Result<Option<Message>> {
+        self.receive(|link, header, cell| link.borrow(cell, header.len, None))
     }
 
+    #[inline]
+    fn verify(&self) -> io::Result<()> {
+        match self.peeked {
+            Peeked::Lent(_) => Loans::verify(&self.memory.flags(1 - self.side).loans),
+            _ => Ok(()),
+        }
+    }
+
+    #[inline]
     fn release(&mut self) {
-        self.consumer.release(&self.incoming, &mut self.bounce_buffers);
-        self.ring_doorbell();
+        match (std::mem::replace(&mut self.peeked, Peeked::Nothing), &mut self.multicasts) {
+            (Peeked::Multicast, Some(multicasts)) => multicasts.release(),
+            (peeked, _) => {
+                if let (Peeked::Lent(_), Some(loans)) = (peeked, &mut self.loans) {
+                    loans.release();
+                }
+                self.consumer.release(&self.incoming, &mut self.bounce_buffers);
+            }
+        }
+        self.peer_doorbell.ring();
     }
 
     fn watch(&mut self, _: Direction, interest: &mut Interest) {
-        interest.add_doorbell(&self.segment, self.side);
+        interest.add_doorbell(&self.own_doorbell);
     }
 }
 
 impl Drop for ShmLink {
     fn drop(&mut self) {
-        self.outgoing.flags().closed.store(1, Release);
-        self.ring_doorbell();
+        self.withdraw();
+        self.memory.flags(self.side).closed.store(1, Release);
+        self.peer_doorbell.ring();
     }
 }

@@ -11,11 +11,14 @@
 //! again. So a link also has a few *bounce buffers*, which belong to neither direction. A payload goes
 //! into one if its sender has one. The receiver keeps it for a message of its own, since it already
 //! owns those cache lines. Where traffic flows both ways, every crossing then carries data.
+//!
+//! A rank's *multicast ring* works alike, with all the other ranks of its host as consumers. A message on a link says
+//! how many multicasts its sender had made, so that the receiver can take both kinds in the order of sending.
 
 use std::sync::atomic::Ordering::{self, Acquire, Release};
 
 use allring_base::Signature;
-use allring_plan::{DEPTH, WINDOW};
+use allring_plan::DEPTH;
 
 /// The longest payload that fits in a cell.
 pub const MAX_INLINE_BYTES: usize = 32;
@@ -26,12 +29,15 @@ pub const ALIGNMENT: usize = 64;
 /// The bounce buffers of a link: for each end, one for every tile under way and one to reduce into.
 pub const BOUNCE_BUFFERS: usize = 2 * (DEPTH + 1);
 
-/// The pages of a broadcast segment.
-pub const PAGES: usize = WINDOW;
-
-/// From this bit up, a header's length word says where the payload is: zero for the ring, then the
-/// bounce buffers, then the pages of the sender's broadcast segment.
+/// A header's word holds the length, from this bit up the lowest byte of the sender's count of multicasts, and from
+/// the next a tag that says where the payload is: zero for the ring, then the bounce buffers, then [`LOAN`].
+const MULTICASTS_SHIFT: u32 = 20;
 const TAG_SHIFT: u32 = 28;
+
+/// The payload is still in the sender's buffer, and the cell says where.
+const LOAN: usize = 1 + BOUNCE_BUFFERS;
+
+pub const MAX_LEN: usize = (1 << MULTICASTS_SHIFT) - 1;
 
 /// The shared state. Headers are plain memory, ordered by the stamps and the released count.
 pub trait RingMemory {
@@ -51,12 +57,21 @@ pub enum PayloadLocation {
     BounceBuffer(usize),
 }
 
-/// Where a received payload is.
+/// What a received message's cell says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ReceivedPayload {
-    InLink(PayloadLocation),
-    /// In the sender's broadcast segment.
-    InBroadcastPage(usize),
+pub struct Header {
+    pub signature: Signature,
+    /// As the sender claims it.
+    pub len: usize,
+    pub is_loan: bool,
+}
+
+/// A ring's payload area.
+#[derive(Clone, Copy)]
+pub struct Area {
+    pub capacity: usize,
+    /// Bytes that stay unused after each payload.
+    pub gap: usize,
 }
 
 /// The bounce buffers that one end holds. They form a stack, since the newest is still in the cache.
@@ -108,7 +123,7 @@ impl Position {
         len: usize,
         bounce_buffer: Option<usize>,
         cells: usize,
-        capacity: usize,
+        Area { capacity, gap }: Area,
     ) -> (PayloadLocation, Self) {
         let messages = self.messages.wrapping_add(1);
         if let Some(bounce_buffer) = bounce_buffer {
@@ -120,7 +135,7 @@ impl Position {
                 Self { messages, ..self },
             );
         }
-        let len = len.next_multiple_of(ALIGNMENT);
+        let len = len.next_multiple_of(ALIGNMENT) + gap;
         let fits = self.offset + len <= capacity;
         let (start, skipped) = if fits { (self.offset, 0) } else { (0, capacity - self.offset) };
         let used = self.used + (skipped + len) as u64;
@@ -130,7 +145,7 @@ impl Position {
 
 /// `CELLS` must be a power of two, so that counts can wrap.
 pub struct Producer<const CELLS: usize> {
-    capacity: usize,
+    area: Area,
     position: Position,
     /// `Position::used` after the latest message in each cell.
     used_after: [u64; CELLS],
@@ -144,9 +159,9 @@ pub struct Producer<const CELLS: usize> {
 }
 
 impl<const CELLS: usize> Producer<CELLS> {
-    pub fn new(capacity: usize) -> Self {
+    pub fn new(area: Area) -> Self {
         Self {
-            capacity,
+            area,
             position: Position::START,
             used_after: [0; CELLS],
             released: 0,
@@ -167,7 +182,7 @@ impl<const CELLS: usize> Producer<CELLS> {
             self.bounce_buffer = bounce_buffers.take();
         }
         let bounce_buffer = self.bounce_buffer.filter(|_| len > MAX_INLINE_BYTES);
-        let (location, after) = self.position.place(len, bounce_buffer, CELLS, self.capacity);
+        let (location, after) = self.position.place(len, bounce_buffer, CELLS, self.area);
         if !self.fits(after) {
             let released = memory.load_released(Acquire);
             if released != self.released {
@@ -183,32 +198,39 @@ impl<const CELLS: usize> Producer<CELLS> {
     #[inline]
     fn fits(&self, after: Position) -> bool {
         after.messages.wrapping_sub(self.released) as usize <= CELLS
-            && after.used - self.freed <= self.capacity as u64
+            && after.used - self.freed <= self.area.capacity as u64
+    }
+
+    /// Where a message of `len` bytes would go next, room or not, if there were no bounce buffers.
+    #[inline]
+    pub fn next_location(&self, len: usize) -> PayloadLocation {
+        self.position.place(len, None, CELLS, self.area).0
     }
 
     #[inline]
-    pub fn commit(&mut self, memory: &impl RingMemory, signature: &Signature, len: usize) {
-        let bounce_buffer = self.bounce_buffer.take_if(|_| len > MAX_INLINE_BYTES);
-        let after = self.position.place(len, bounce_buffer, CELLS, self.capacity).1;
-        self.publish(
-            memory,
-            signature,
-            len,
-            bounce_buffer.map_or(0, |bounce_buffer| 1 + bounce_buffer),
-            after,
-        );
-    }
-
-    /// As `commit`, for a payload on a page of the sender's broadcast segment.
-    pub fn send_by_reference(
+    pub fn commit(
         &mut self,
         memory: &impl RingMemory,
         signature: &Signature,
         len: usize,
-        page: usize,
+        multicasts: u32,
     ) {
-        let after = self.position.place(0, None, CELLS, self.capacity).1;
-        self.publish(memory, signature, len, 1 + BOUNCE_BUFFERS + page, after);
+        let bounce_buffer = self.bounce_buffer.take_if(|_| len > MAX_INLINE_BYTES);
+        let after = self.position.place(len, bounce_buffer, CELLS, self.area).1;
+        let tag = bounce_buffer.map_or(0, |bounce_buffer| 1 + bounce_buffer);
+        self.publish(memory, signature, header_word(len, multicasts, tag), after);
+    }
+
+    /// As `commit`, for a payload that stays where it is. It needs only a cell.
+    pub fn lend(
+        &mut self,
+        memory: &impl RingMemory,
+        signature: &Signature,
+        len: usize,
+        multicasts: u32,
+    ) {
+        let after = self.position.place(0, None, CELLS, self.area).1;
+        self.publish(memory, signature, header_word(len, multicasts, LOAN), after);
     }
 
     #[inline]
@@ -216,13 +238,12 @@ impl<const CELLS: usize> Producer<CELLS> {
         &mut self,
         memory: &impl RingMemory,
         signature: &Signature,
-        len: usize,
-        tag: usize,
+        word: u32,
         after: Position,
     ) {
         let cell = self.position.messages as usize % CELLS;
         (self.position, self.promised) = (after, false);
-        memory.write_header(cell, signature, (len | tag << TAG_SHIFT) as u32);
+        memory.write_header(cell, signature, word);
         memory.store_stamp(cell, after.messages, Release);
         self.used_after[cell] = after.used;
     }
@@ -232,60 +253,78 @@ impl<const CELLS: usize> Producer<CELLS> {
         self.position.messages
     }
 
-    /// How many of the latest messages the consumer has yet to release.
-    pub fn unreleased(&self, memory: &impl RingMemory) -> u32 {
-        self.sent().wrapping_sub(memory.load_released(Acquire))
+    /// Whether the consumer has released the message after which `sent` gave `number`.
+    pub fn is_released(&self, memory: &impl RingMemory, number: u32) -> bool {
+        self.sent().wrapping_sub(number) >= self.sent().wrapping_sub(memory.load_released(Acquire))
     }
 }
 
+#[inline]
+fn header_word(len: usize, multicasts: u32, tag: usize) -> u32 {
+    len as u32 | u32::from(multicasts as u8) << MULTICASTS_SHIFT | (tag as u32) << TAG_SHIFT
+}
+
 pub struct Consumer<const CELLS: usize> {
-    capacity: usize,
+    area: Area,
     position: Position,
     /// The position after the message that was last located.
     next: Position,
-    /// The bounce buffer of the message that was last seen, or its page.
+    /// The bounce buffer of the message that was last seen.
     bounce_buffer: Option<usize>,
-    page: Option<usize>,
 }
 
 impl<const CELLS: usize> Consumer<CELLS> {
-    pub fn new(capacity: usize) -> Self {
-        Self {
-            capacity,
-            position: Position::START,
-            next: Position::START,
-            bounce_buffer: None,
-            page: None,
-        }
+    pub fn new(area: Area) -> Self {
+        Self { area, position: Position::START, next: Position::START, bounce_buffer: None }
+    }
+
+    /// The cell of the next message.
+    #[inline]
+    pub fn cell(&self) -> usize {
+        self.position.messages as usize % CELLS
     }
 
     #[inline]
     pub fn has_message(&self, memory: &impl RingMemory) -> bool {
-        let cell = self.position.messages as usize % CELLS;
-        memory.load_stamp(cell, Acquire) == self.position.messages.wrapping_add(1)
+        memory.load_stamp(self.cell(), Acquire) == self.position.messages.wrapping_add(1)
     }
 
-    /// The next message's signature and claimed length. An invalid location tag counts as length.
+    /// Whether the sender's next message is on its multicast ring, and not on this one. `None` if it is on neither.
     #[inline]
-    pub fn peek(&mut self, memory: &impl RingMemory) -> Option<(Signature, usize)> {
-        let cell = self.position.messages as usize % CELLS;
-        let (signature, word) = self.has_message(memory).then(|| memory.read_header(cell))?;
+    pub fn is_multicast_next(
+        &self,
+        memory: &impl RingMemory,
+        multicasts: &Self,
+        multicast_memory: &impl RingMemory,
+    ) -> Option<bool> {
+        // Read first: whatever was sent here before that multicast is then visible below.
+        let has_multicast = multicasts.has_message(multicast_memory);
+        if !self.has_message(memory) {
+            return has_multicast.then_some(true);
+        }
+        let made_before = memory.read_header(self.cell()).1 >> MULTICASTS_SHIFT;
+        Some(made_before as u8 != multicasts.position.messages as u8)
+    }
+
+    /// An invalid tag counts as length.
+    #[inline]
+    pub fn peek(&mut self, memory: &impl RingMemory) -> Option<Header> {
+        let (signature, word) =
+            self.has_message(memory).then(|| memory.read_header(self.cell()))?;
         let tag = (word >> TAG_SHIFT) as usize;
         self.bounce_buffer =
             tag.checked_sub(1).filter(|&bounce_buffer| bounce_buffer < BOUNCE_BUFFERS);
-        self.page = tag.checked_sub(1 + BOUNCE_BUFFERS).filter(|&page| page < PAGES);
-        let len = if tag <= BOUNCE_BUFFERS + PAGES { word % (1 << TAG_SHIFT) } else { word };
-        Some((signature, len as usize))
+        let len = if tag <= LOAN { word as usize & MAX_LEN } else { word as usize };
+        Some(Header { signature, len, is_loan: tag == LOAN })
     }
 
-    /// Finds the next message's payload, given a length that is known to fit the area.
+    /// Finds the next message's payload, or the cell of a loan, given a length that is known to fit the area.
     #[inline]
-    pub fn locate(&mut self, len: usize) -> ReceivedPayload {
+    pub fn locate(&mut self, header: &Header) -> PayloadLocation {
         let location;
-        let in_ring = if self.page.is_some() { 0 } else { len };
-        (location, self.next) =
-            self.position.place(in_ring, self.bounce_buffer, CELLS, self.capacity);
-        self.page.map_or(ReceivedPayload::InLink(location), ReceivedPayload::InBroadcastPage)
+        let in_ring = if header.is_loan { 0 } else { header.len };
+        (location, self.next) = self.position.place(in_ring, self.bounce_buffer, CELLS, self.area);
+        location
     }
 
     #[inline]

@@ -1,6 +1,8 @@
 //! A communicator's links, opened on first use, and the handling of link failures.
 
 mod closing;
+mod local;
+mod shared_memory;
 mod slot;
 
 use std::io;
@@ -8,9 +10,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allring_base::{ErrorKind, InternalError, Rank, TrafficClass};
-use allring_transport::shm::ShmLink;
 use allring_transport::{DirectLink, Direction, GpuSlots, Interest, Link, Message};
 
+use self::local::LocalPeers;
 use self::slot::{END, LinkSlot, is_networked};
 use super::link_setup::OpenLink;
 use crate::comm_info::CommInfo;
@@ -25,6 +27,8 @@ const LAST_DATA_TIMEOUT: Duration = Duration::from_secs(5);
 pub(crate) struct Links {
     pub class: TrafficClass,
     slots: Vec<LinkSlot>,
+    /// Only for collectives.
+    local: Option<LocalPeers>,
     /// The links on which the latest poll was blocked.
     blocked_on: Vec<(Rank, Direction)>,
     /// Peers whose links were opened to be drained, and not for a call.
@@ -34,7 +38,8 @@ pub(crate) struct Links {
 impl Links {
     pub(crate) fn new(info: &CommInfo, class: TrafficClass) -> Self {
         let slots = std::iter::repeat_with(LinkSlot::default).take(info.group.size()).collect();
-        Self { class, slots, blocked_on: Vec::new(), drained_peers: Vec::new() }
+        let local = (class == TrafficClass::Collective).then(|| LocalPeers::new(info));
+        Self { class, slots, local, blocked_on: Vec::new(), drained_peers: Vec::new() }
     }
 
     #[inline]
@@ -54,14 +59,24 @@ impl Links {
         if slot.ended {
             return Ok(true);
         }
+        let is_local = !is_networked(info, peer, self.class);
+        if let Some(local) = self.local.as_mut().filter(|_| is_local)
+            && !local.poll(info)?
+        {
+            self.blocked_on.push((peer, Direction::Receive));
+            return Ok(false);
+        }
         match slot.setup.get_or_insert_default().poll(
             info,
             peer,
             self.class,
             slot.gpu_slots.as_ref(),
         ) {
-            Ok(link @ Some(_)) => {
-                slot.link = link;
+            Ok(Some(mut link)) => {
+                if let (OpenLink::SharedMemory(link), Some(local)) = (&mut link, &self.local) {
+                    local.attach(info, peer, link);
+                }
+                slot.link = Some(link);
                 return Ok(true);
             }
             Ok(None) => {}
@@ -129,10 +144,20 @@ impl Links {
         info: &CommInfo,
         peer: Rank,
     ) -> Result<Option<Message>, InternalError> {
+        self.receive(info, peer, |link| link.peek())
+    }
+
+    #[inline(always)]
+    fn receive(
+        &mut self,
+        info: &CommInfo,
+        peer: Rank,
+        peek: impl FnOnce(&mut OpenLink) -> io::Result<Option<Message>>,
+    ) -> Result<Option<Message>, InternalError> {
         if let Some(drained) = self.slots[peer].drained.front() {
             return Ok(Some(drained.message()));
         }
-        match self.attempt(info, peer, Direction::Receive, |link| link.peek())? {
+        match self.attempt(info, peer, Direction::Receive, peek)? {
             Some(message) if message.signature == END => {
                 self.slots[peer].end();
                 Err(info.group.diagnosis().missing(peer))
@@ -185,53 +210,56 @@ impl Links {
         self.healthy(peer).is_some_and(|link| matches!(link.flush(), Ok(true)))
     }
 
-    #[inline]
-    pub(super) fn shared_memory(&mut self, peer: Rank) -> Option<&mut ShmLink> {
-        match &mut self.slots[peer].link {
-            Some(OpenLink::SharedMemory(link)) => Some(link),
-            _ => None,
-        }
-    }
-
-    pub(super) fn can_send_by_reference(
-        &mut self,
-        info: &CommInfo,
-        peer: Rank,
-    ) -> Result<bool, InternalError> {
-        let ask = |link: &mut OpenLink| match link {
-            OpenLink::SharedMemory(link) => Ok(link.can_send_by_reference()?.then_some(())),
-            OpenLink::Other(_) => Ok(Some(())),
-        };
-        Ok(self.attempt(info, peer, Direction::Send, ask)?.is_some())
-    }
-
-    /// Waits a moment for a message: spinning, or if `oversubscribed` by letting the other ranks run.
+    /// Waits a moment for a message from each of `peers`: spinning, or if `oversubscribed` by letting the other ranks
+    /// run.
     #[inline(always)]
-    pub(crate) fn peek_briefly(&mut self, peer: Rank, oversubscribed: bool) -> Option<Message> {
+    pub(crate) fn await_briefly(&mut self, peers: &[Rank], oversubscribed: bool) {
+        const MAX_LOOKS: usize = 4096;
+        /// A system call takes as long as this many looks at memory.
+        const SYSTEM_CALL: usize = 64;
         const MAX_YIELDS: usize = 3;
-        if !self.slots[peer].drained.is_empty() {
-            return None;
-        }
-        let link = self.healthy(peer)?;
-        if !oversubscribed {
-            return link.peek_briefly();
-        }
-        for _ in 0..MAX_YIELDS {
-            match link.peek().ok()? {
-                None => std::thread::yield_now(),
-                message => return message,
+        let (mut looks, mut yields) = (0, 0);
+        while looks < MAX_LOOKS && yields < MAX_YIELDS {
+            let mut all = true;
+            for &peer in peers {
+                all &= match &mut self.slots[peer].link {
+                    Some(OpenLink::SharedMemory(link)) => link.has_message(),
+                    Some(OpenLink::Other(link)) => {
+                        looks += SYSTEM_CALL;
+                        matches!(link.peek(), Ok(Some(_)))
+                    }
+                    None => return,
+                };
+            }
+            if all {
+                return;
+            }
+            looks += 1;
+            if oversubscribed {
+                std::thread::yield_now();
+                yields += 1;
             }
         }
-        None
     }
 
-    #[inline]
+    /// The next message from `peer`, unless there is none, it is a loan, or something is amiss.
+    #[inline(always)]
+    pub(crate) fn try_peek(&mut self, peer: Rank) -> Option<Message> {
+        let slot = &mut self.slots[peer];
+        match slot.link.as_mut().filter(|_| slot.closed.is_none() && slot.drained.is_empty())? {
+            OpenLink::SharedMemory(link) => link.peek_unless_lent(),
+            OpenLink::Other(link) => link.peek().ok()?,
+        }
+    }
+
+    #[inline(always)]
     pub(crate) fn release(&mut self, peer: Rank) {
         let slot = &mut self.slots[peer];
-        if slot.drained.pop_front().is_none()
-            && let Some(link) = &mut slot.link
-        {
-            link.release();
+        match &mut slot.link {
+            _ if !slot.drained.is_empty() => drop(slot.drained.pop_front()),
+            Some(OpenLink::SharedMemory(link)) => link.release(),
+            Some(OpenLink::Other(link)) => link.release(),
+            None => {}
         }
     }
 

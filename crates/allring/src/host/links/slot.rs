@@ -94,7 +94,13 @@ impl LinkSlot {
                     } else if wanted {
                         // SAFETY: the message has not been released.
                         let payload = unsafe { std::slice::from_raw_parts(payload, len) };
-                        self.drained.push_back(Drained::Copied(signature, payload.to_vec()));
+                        let copy = payload.to_vec();
+                        match self.link.as_ref().map(|link| link.verify()) {
+                            Some(Ok(())) => {
+                                self.drained.push_back(Drained::Copied(signature, copy))
+                            }
+                            _ => self.end(),
+                        }
                     }
                     self.link.iter_mut().for_each(|link| link.release());
                 }

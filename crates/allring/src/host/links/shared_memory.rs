@@ -1,0 +1,124 @@
+//! What only links in shared memory can do: multicasts and loans.
+
+use allring_base::{InternalError, Rank, Signature};
+use allring_transport::shm::{Loan, ShmLink};
+use allring_transport::{Direction, Link, Message};
+
+use super::Links;
+use crate::comm_info::CommInfo;
+use crate::host::link_setup::OpenLink;
+
+impl Links {
+    #[inline(always)]
+    fn shared_memory(&mut self, peer: Rank) -> Option<&mut ShmLink> {
+        match &mut self.slots[peer].link {
+            Some(OpenLink::SharedMemory(link)) => Some(link),
+            _ => None,
+        }
+    }
+
+    /// Starts to fetch the messages that `peers` have sent, all at once.
+    #[inline]
+    pub(crate) fn prefetch(&mut self, peers: &[Rank]) {
+        let mut arrived = 0u64;
+        for (bit, &peer) in peers.iter().take(64).enumerate() {
+            arrived |=
+                u64::from(self.shared_memory(peer).is_some_and(|link| link.has_message())) << bit;
+        }
+        while arrived != 0 {
+            self.shared_memory(peers[arrived.trailing_zeros() as usize]).map(Link::peek);
+            arrived &= arrived - 1;
+        }
+    }
+
+    /// Whether the host's ranks have a segment. It is known once a link to one of them is open.
+    #[inline(always)]
+    pub(crate) fn can_multicast(&self) -> bool {
+        self.local.as_ref().is_some_and(|local| local.multicast.is_some())
+    }
+
+    /// Room for a message to all the other ranks of the host, if there is some.
+    #[inline(always)]
+    pub(crate) fn multicast_room(&mut self, len: usize) -> Option<*mut u8> {
+        self.local.as_mut()?.multicast.as_mut()?.reserve(len)
+    }
+
+    /// As `reserve`, for such a message.
+    #[inline]
+    pub(crate) fn reserve_multicast(
+        &mut self,
+        info: &CommInfo,
+        len: usize,
+    ) -> Result<Option<*mut u8>, InternalError> {
+        if let room @ Some(_) = self.multicast_room(len) {
+            return Ok(room);
+        }
+        let Some(peer) = self.local.as_ref().and_then(|local| local.slowest()) else {
+            return Ok(None);
+        };
+        self.attempt(info, peer, Direction::Send, |link| match link {
+            OpenLink::SharedMemory(link) => link.check_peer().map(|()| None),
+            OpenLink::Other(_) => Ok(None),
+        })
+    }
+
+    #[inline(always)]
+    pub(crate) fn commit_multicast(&mut self, signature: &Signature, len: usize) {
+        if let Some(multicast) = self.local.as_mut().and_then(|local| local.multicast.as_mut()) {
+            multicast.commit(signature, len);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn accepts(&mut self, peer: Rank, loan: Loan) -> bool {
+        self.shared_memory(peer).is_some_and(|link| link.accepts(loan))
+    }
+
+    /// # Safety
+    /// As for [`ShmLink::lend`], with `withdraw_loans` for its `withdraw`.
+    #[inline]
+    pub(crate) unsafe fn lend(
+        &mut self,
+        peer: Rank,
+        signature: &Signature,
+        loan: Loan,
+        (payload, len): (*const u8, usize),
+    ) {
+        if let Some(link) = self.shared_memory(peer) {
+            // SAFETY: the caller's requirements are the same.
+            unsafe { link.lend(signature, loan, payload, len) }
+        }
+    }
+
+    /// For a call that has failed, before its buffers go back to the program.
+    pub(crate) fn withdraw_loans(&mut self) {
+        for peer in 0..self.slots.len() {
+            self.shared_memory(peer).map(ShmLink::withdraw);
+        }
+    }
+
+    /// As `peek`.
+    ///
+    /// # Safety
+    /// As for [`ShmLink::peek_into`].
+    #[inline]
+    pub(crate) unsafe fn peek_into(
+        &mut self,
+        info: &CommInfo,
+        peer: Rank,
+        signature: &Signature,
+        (room, len): (*mut u8, usize),
+    ) -> Result<Option<Message>, InternalError> {
+        self.receive(info, peer, |link| match link {
+            // SAFETY: the caller's requirements are the same.
+            OpenLink::SharedMemory(link) => unsafe { link.peek_into(signature, room, len) },
+            OpenLink::Other(link) => link.peek(),
+        })
+    }
+
+    /// Whether the message from `peer` stayed as it was while it was read. If not, the next `peek` fails.
+    #[inline(always)]
+    pub(crate) fn is_intact(&mut self, peer: Rank) -> bool {
+        self.shared_memory(peer).is_none_or(|link| link.verify().is_ok())
+    }
+}
