@@ -14,6 +14,7 @@ from ._errors import (
 )
 from ._native import VERSION
 from ._request import Request
+from ._shared import empty
 
 __version__ = VERSION
 __all__ = [
@@ -32,5 +33,6 @@ __all__ = [
     "Request",
     "Shrunk",
     "UnsupportedError",
+    "empty",
     "unique_id",
 ]

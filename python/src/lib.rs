@@ -10,6 +10,7 @@ mod event_loop;
 mod exception;
 mod in_use;
 mod options;
+mod shared_memory;
 mod stream;
 mod waiting;
 
@@ -23,6 +24,8 @@ mod _native {
     use crate::communicator::{Communicator, Request, run_exit_handlers, runs_alone, unique_id};
     #[pymodule_export]
     use crate::event_loop::{Watch, WokenKeys};
+    #[pymodule_export]
+    use crate::shared_memory::SharedMemory;
     #[pymodule_export]
     use crate::stream::CudaStream;
 

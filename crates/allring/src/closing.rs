@@ -1,6 +1,6 @@
 //! A clean end of a communicator, when it is dropped or the process exits: what was sent is delivered.
 
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use allring_base::{InternalError, Stopwatch, TrafficClass, lock};
@@ -26,7 +26,7 @@ pub(crate) fn close(state: &Arc<CommState>) {
     }
     if info.begin_closing() {
         finish_calls(state);
-        lock(&state.collectives).links().close(info);
+        state.collectives.lock().links().close(info);
         lock(&state.p2p).close(info);
     }
     lock(&state.p2p).cancel_receives();
@@ -51,11 +51,11 @@ pub(crate) fn close_all_at_exit() {
         let is_in_a_call =
             state.info.group.call_log().recorder(TrafficClass::Collective).running().is_some();
         if let Some(mut queue) =
-            (!is_in_a_call).then(|| lock_with_timeout(&state.collectives)).flatten()
+            (!is_in_a_call).then(|| with_timeout(|| state.collectives.try_lock())).flatten()
         {
             queue.links().close(&state.info);
         }
-        if let Some(mut queue) = lock_with_timeout(&state.p2p) {
+        if let Some(mut queue) = with_timeout(|| try_lock(&state.p2p)) {
             queue.close(&state.info);
         }
     }
@@ -63,10 +63,10 @@ pub(crate) fn close_all_at_exit() {
     never_drop(states);
 }
 
-fn lock_with_timeout<T>(queue: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+fn with_timeout<Guard>(try_lock: impl Fn() -> Option<Guard>) -> Option<Guard> {
     let start = Instant::now();
     loop {
-        match try_lock(queue) {
+        match try_lock() {
             None if start.elapsed() < LOCK_TIMEOUT => Interest::nap(start.elapsed()),
             outcome => return outcome,
         }
@@ -86,7 +86,9 @@ fn finish_calls(state: &CommState) {
         if moved {
             (stalled, wait) = Default::default();
         }
-        if try_lock(&state.collectives)
+        if state
+            .collectives
+            .try_lock()
             .is_some_and(|mut queue| queue.links().awaits_only_draining())
         {
             stalled = Stopwatch::default();
@@ -100,7 +102,8 @@ fn finish_calls(state: &CommState) {
             });
         }
         drop(finished);
-        let busy = lock_with_timeout(&state.p2p).map_or_else(Vec::new, |queue| queue.busy_peers());
+        let busy =
+            with_timeout(|| try_lock(&state.p2p)).map_or_else(Vec::new, |queue| queue.busy_peers());
         match busy.is_empty() {
             true if is_overdue || state.posted_collectives() == 0 => return,
             true => {}

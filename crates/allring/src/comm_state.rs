@@ -12,6 +12,7 @@ use allring_base::{CollectiveArgs, InternalError, lock};
 use allring_control::consensus::Completed;
 use allring_cuda::Gpu;
 use allring_os::fork::PerProcess;
+use allring_os::{BiasedGuard, BiasedMutex};
 use allring_transport::Interest;
 
 use crate::comm_info::CommInfo;
@@ -21,7 +22,7 @@ use crate::host::{HostExecutor, TagMatcher, close_untaken_links};
 
 /// The queues are declared first, so that links close before the endpoint says goodbye.
 pub(crate) struct CommState {
-    pub collectives: Mutex<HostExecutor>,
+    pub collectives: BiasedMutex<HostExecutor>,
     pub p2p: Mutex<TagMatcher>,
     pub device: Option<Mutex<DeviceQueue>>,
     /// Calls that are posted and not finished.
@@ -71,7 +72,7 @@ impl CommState {
         let info = Arc::new(info);
         let queue = |ordinal| DeviceQueue::new(Gpu::get(ordinal)?, &info).map(Mutex::new);
         Ok(Self {
-            collectives: Mutex::new(HostExecutor::new(&info)),
+            collectives: BiasedMutex::new(HostExecutor::new(&info)),
             p2p: Mutex::new(TagMatcher::new(&info)),
             device: info.settings.cuda_device.map(queue).transpose()?,
             outstanding: AtomicUsize::new(0),
@@ -108,7 +109,7 @@ impl CommState {
 
     pub(crate) fn completed(&self) -> Result<Completed, InternalError> {
         let on_device = self.device.as_ref().map_or(Ok(0), |queue| lock(queue).completed())?;
-        Ok([lock(&self.collectives).completed, on_device])
+        Ok([self.collectives.lock().completed, on_device])
     }
 
     /// Revokes the communicator, and releases its streams.
@@ -129,20 +130,20 @@ impl CommState {
 
     /// Another thread's blocking call holds the queue until it ends, so the call's token is polled meanwhile.
     #[inline(always)]
-    pub(crate) fn collectives_for(&self, args: &CollectiveArgs) -> MutexGuard<'_, HostExecutor> {
-        try_lock(&self.collectives).unwrap_or_else(|| self.await_collectives(args))
+    pub(crate) fn collectives_for(&self, args: &CollectiveArgs) -> BiasedGuard<'_, HostExecutor> {
+        self.collectives.try_lock().unwrap_or_else(|| self.await_collectives(args))
     }
 
     #[cold]
-    fn await_collectives(&self, args: &CollectiveArgs) -> MutexGuard<'_, HostExecutor> {
+    fn await_collectives(&self, args: &CollectiveArgs) -> BiasedGuard<'_, HostExecutor> {
         let start = Instant::now();
         while args.cancel.is_some() && self.info.check_for(args).is_ok() {
-            if let Some(queue) = try_lock(&self.collectives) {
+            if let Some(queue) = self.collectives.try_lock() {
                 return queue;
             }
             Interest::nap(start.elapsed());
         }
-        lock(&self.collectives)
+        self.collectives.lock()
     }
 
     /// Queues a host call, or starts watching a CUDA call that is already on its stream.
@@ -183,7 +184,7 @@ impl CommState {
         finished: &mut Finished,
         work: impl FnOnce(&mut HostExecutor, &mut Finished) -> bool,
     ) -> bool {
-        let (Some(mut queue), before) = (try_lock(&self.collectives), finished.len()) else {
+        let (Some(mut queue), before) = (self.collectives.try_lock(), finished.len()) else {
             return false;
         };
         work(&mut queue, finished)
@@ -220,7 +221,7 @@ impl CommState {
     /// Drains the links of peers that are closing, and says whether anything came.
     pub(crate) fn drain_links(&self, interest: &mut Interest) -> bool {
         let info = &*self.info;
-        let collectives = try_lock(&self.collectives);
+        let collectives = self.collectives.try_lock();
         collectives.is_some_and(|mut queue| queue.links().drain(info, interest))
             | try_lock(&self.p2p).is_some_and(|mut queue| queue.links().drain(info, interest))
             | self
@@ -232,7 +233,7 @@ impl CommState {
 
     /// Checks the deadlines, and sets `interest` to wake us when a queue can move.
     pub(crate) fn prepare_to_sleep(&self, interest: &mut Interest) {
-        match try_lock(&self.collectives) {
+        match self.collectives.try_lock() {
             Some(mut queue) => queue.prepare_to_sleep(&self.info, interest),
             None => interest.add_polled_source(),
         }

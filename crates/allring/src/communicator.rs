@@ -128,27 +128,30 @@ impl Communicator {
     }
 
     /// Makes a call, and waits for it to end or, on CUDA memory, to be enqueued.
+    #[inline(never)]
     #[track_caller]
     pub fn run(&self, call: Call<'_>) -> Result<Outcome> {
+        self.run_inline(call)
+    }
+
+    /// For callers whose collective is a constant, which saves a small call much of its checking.
+    #[doc(hidden)]
+    #[inline(always)]
+    #[track_caller]
+    pub fn run_inline(&self, call: Call<'_>) -> Result<Outcome> {
         let call_site = CallSite::caller(call.collective.name());
-        let state = self.comm_state_for(&call, call_site)?;
+        let state = match self.init.outcome() {
+            Some(Ok(state)) if !self.is_inherited() => state,
+            // A reference into the call would keep all of it in memory.
+            _ => self.comm_state(call.cancel.clone().as_ref(), call_site)?,
+        };
         let mut checked = call.validate(self.rank, self.size());
         let args =
-            checked.as_mut().map_err(|fault| call_site.error(self.origin(), fault.clone()))?;
+            checked.as_mut().map_err(move |fault| call_site.error(self.origin(), fault.clone()))?;
         if args.stream.is_some() {
-            device::enqueue_one(state, args, call_site, false)?;
-            watch_token(state, args);
-            return Ok(Outcome::default());
+            return enqueue(state, args, call_site);
         }
-        if !args.is_point_to_point()
-            && let mut executor = state.collectives_for(args)
-            && executor.is_idle()
-        {
-            let result = executor.run(&state.info, args);
-            drop(executor);
-            return result.map_err(|cause| call_site.awaited(self.origin(), cause));
-        }
-        post_and_wait(state, args).map_err(|cause| call_site.awaited(self.origin(), cause))
+        run_on_host(state, args).map_err(move |cause| call_site.awaited(self.origin(), cause))
     }
 
     /// All-gathers `N` integers from each rank, as an internal collective.
@@ -192,14 +195,14 @@ impl Communicator {
     #[inline]
     #[track_caller]
     pub fn all_reduce<'a>(&self, buffers: impl Into<Buffers<'a>>, op: Op) -> Result<()> {
-        self.run(Call::all_reduce(buffers, op)).map(drop)
+        self.run_inline(Call::all_reduce(buffers, op)).map(drop)
     }
 
     /// Runs [`Call::broadcast`].
     #[inline]
     #[track_caller]
     pub fn broadcast<'a>(&self, buffers: impl Into<Buffers<'a>>, root: usize) -> Result<()> {
-        self.run(Call::broadcast(buffers, root)).map(drop)
+        self.run_inline(Call::broadcast(buffers, root)).map(drop)
     }
 
     /// Runs [`Call::barrier`].
@@ -246,6 +249,28 @@ pub(crate) fn inherited() -> InternalError {
         ErrorKind::Unsupported,
         "a forked child cannot use its parent's communicator",
     )
+}
+
+#[inline(never)]
+fn enqueue(
+    state: &Arc<CommState>,
+    args: &mut CollectiveArgs,
+    call_site: CallSite,
+) -> Result<Outcome> {
+    device::enqueue_one(state, args, call_site, false)?;
+    watch_token(state, args);
+    Ok(Outcome::default())
+}
+
+#[inline(never)]
+fn run_on_host(state: &CommState, args: &mut CollectiveArgs) -> Result<Outcome, Cause> {
+    if !args.is_point_to_point()
+        && let mut executor = state.collectives_for(args)
+        && executor.is_idle()
+    {
+        return executor.run(&state.info, args);
+    }
+    post_and_wait(state, args)
 }
 
 #[inline(never)]

@@ -10,9 +10,16 @@ use crate::{Call, Op};
 macro_rules! require {
     ($condition:expr, $($message:tt)+) => {
         if !$condition {
-            return Err(InternalError::invalid(format!($($message)+)));
+            return Err(invalid(move || format!($($message)+)));
         }
     };
+}
+
+/// The closure keeps what it formats out of the caller's stack frame.
+#[cold]
+#[inline(never)]
+fn invalid(text: impl FnOnce() -> String) -> InternalError {
+    InternalError::invalid(text())
 }
 
 impl Call<'_> {
@@ -38,17 +45,8 @@ impl Call<'_> {
                 "a device scalar needs CUDA buffers"
             );
         }
-        for (name, span) in [("input", buffers.input), ("output", buffers.output)] {
-            require!(span.len == 0 || !span.start.is_null(), "the {name} is null");
-            let end = span
-                .len
-                .checked_mul(data_type.size())
-                .and_then(|b| span.start.addr().checked_add(b));
-            require!(
-                end <= Some(isize::MAX as usize) && end.is_some(),
-                "the {name} is larger than memory"
-            );
-        }
+        require_in_memory("input", buffers.input, data_type.size())?;
+        require_in_memory("output", buffers.output, data_type.size())?;
 
         let mut spans =
             CallBuffers { input: buffers.input, output: buffers.output, element: data_type.size() };
@@ -94,6 +92,14 @@ impl Call<'_> {
     }
 }
 
+#[inline(always)]
+fn require_in_memory(name: &str, span: BufferSpan, element: usize) -> Result<(), InternalError> {
+    require!(span.len == 0 || !span.start.is_null(), "the {name} is null");
+    let end = span.len.checked_mul(element).and_then(|bytes| span.start.addr().checked_add(bytes));
+    require!(end.is_some_and(|end| end <= isize::MAX as usize), "the {name} is larger than memory");
+    Ok(())
+}
+
 /// The two buffers, as checking narrows them down to what the call uses.
 struct CallBuffers {
     input: BufferSpan,
@@ -102,7 +108,7 @@ struct CallBuffers {
 }
 
 impl CallBuffers {
-    #[inline]
+    #[inline(always)]
     fn require_apart(&self) -> Result<(), InternalError> {
         let end = |span: BufferSpan| span.start.addr() + span.len * self.element;
         let (input, output) = (self.input, self.output);
@@ -150,7 +156,7 @@ impl CallBuffers {
     }
 
     /// A buffer has a part for each rank. Returns the layout, and the signature's count and detail.
-    #[inline(never)]
+    #[inline(always)]
     fn in_parts(
         &mut self,
         call: &Call<'_>,

@@ -159,9 +159,9 @@ fn multicast_payloads_are_right() {
             random_delay(&mut delays);
             check(&comm, &TestDevice::Host, Case::random(collective, 4, count, &mut shared), 0);
         }
-        // A link to each peer, and every rank's broadcast segment.
+        // A link to each peer, and the host's segment.
         let maps = fs::read_to_string("/proc/self/maps").unwrap();
-        assert_eq!(maps.matches("memfd:allring").count(), 3 + 4);
+        assert_eq!(maps.matches("memfd:allring").count(), 3 + 1);
     });
     Job::over(4, "shm").set("ALLRING_ALGO", "direct").run();
 }

@@ -26,6 +26,7 @@ macro_rules! keywords {
         impl $crate::Keyword for $name {
             const ALL: &'static [Self] = &[$(Self::$variant,)*];
 
+            #[inline]
             fn name(self) -> &'static str {
                 match self { $(Self::$variant => $text,)* }
             }

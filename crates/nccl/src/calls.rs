@@ -10,8 +10,9 @@ use allring_cuda::{Gpu, StreamCopy, is_pageable};
 use crate::config::CallConfig;
 use crate::group::{self, DeferredCall, HostStream};
 use crate::handle::{self, NcclComm, NcclHandle};
-use crate::operators::{data_type, operator};
-use crate::status::{NcclError, index};
+use crate::operators::{built_in_operator, built_in_type, data_type, operator};
+use crate::shortcut;
+use crate::status::{ApiResult, NcclError, index};
 
 struct CallArguments {
     collective: Collective,
@@ -25,6 +26,11 @@ struct CallArguments {
     handle: NcclHandle,
     stream: *mut c_void,
     config: *const CallConfig,
+}
+
+#[inline(always)]
+fn used(start: *const c_void, len: usize) -> *const c_void {
+    if len == 0 { std::ptr::null() } else { start }
 }
 
 /// The pointers of an empty call may be anything, so it goes where the call before it did.
@@ -60,6 +66,47 @@ unsafe fn copy(
 }
 
 impl CallArguments {
+    /// Makes the usual call on host memory at once, with no lock and no atomic instruction. Any other is left.
+    ///
+    /// # Safety
+    /// As for `describe`.
+    #[inline(always)]
+    unsafe fn try_at_once(&self) -> Option<Result<(), NcclError>> {
+        let Self { collective, input, output, count, .. } = *self;
+        let is_copied = collective == Collective::AllToAll && input == output;
+        if collective.is_point_to_point() || is_copied || !self.config.is_null() || group::is_open()
+        {
+            return None;
+        }
+        let (data_type, op) = (built_in_type(self.data_type)?, built_in_operator(self.operator)?);
+        let caller = allring_pystack::caller_without_gil();
+        shortcut::with(
+            self.handle,
+            #[inline(always)]
+            |comm| {
+                let root = usize::try_from(self.root).ok().filter(|&root| root < comm.size())?;
+                let [input_len, output_len] = collective
+                    .parts(comm.size(), comm.rank() == root)
+                    .map(|parts| count.saturating_mul(parts));
+                let (input, output) = (used(input, input_len), used(output, output_len).cast_mut());
+                // SAFETY: the caller's requirements are the same.
+                let buffers =
+                    unsafe { Buffers::host(data_type, input, input_len, output, output_len) };
+                let call = Call::from_parts(collective, buffers, op, Some(root), 0, [&[]; 2])
+                    .called_from(caller);
+                Some(comm.run_inline(call).map(drop).map_err(Into::into))
+            },
+        )
+    }
+
+    /// # Safety
+    /// As for `describe`.
+    #[inline(never)]
+    unsafe fn post(self) -> ApiResult {
+        // SAFETY: the caller's requirements are the same.
+        group::post(unsafe { self.describe() })
+    }
+
     /// # Safety
     /// The buffers and the stream must be valid until the call has ended, and the config until this returns.
     #[inline]
@@ -85,7 +132,6 @@ impl CallArguments {
         let [input_len, output_len] = collective
             .parts(comm.size(), comm.rank() == root)
             .map(|parts| count.saturating_mul(parts));
-        let used = |start: *const c_void, len| if len == 0 { std::ptr::null() } else { start };
         let (input, output) = (used(self.input, input_len), used(self.output, output_len));
         let on_host = is_on_host(&nccl_comm, [input, output], count);
         let host_stream = match nccl_comm.device.filter(|_| on_host) {
@@ -151,7 +197,7 @@ macro_rules! calls {
                 let shared = CallArguments { collective, input: $first, output: $first, count, data_type, operator: 0, root: 0, handle, stream, config };
                 let arguments = CallArguments { $(output: $second,)? $($extra,)* $($config,)? ..shared };
                 // SAFETY: the C caller vouches for the pointers and the stream.
-                group::post(unsafe { arguments.describe() })
+                unsafe { arguments.try_at_once().map_or_else(|| arguments.post(), |made| made.map(Into::into)) }
             }
         }
     };

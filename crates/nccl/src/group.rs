@@ -82,6 +82,7 @@ struct NcclGroup {
 
 thread_local!(static GROUP: RefCell<NcclGroup> = RefCell::default());
 
+#[inline]
 pub(crate) fn is_open() -> bool {
     GROUP.try_with(|group| group.borrow().depth > 0).unwrap_or(false)
 }

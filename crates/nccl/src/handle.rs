@@ -12,6 +12,7 @@ use allring_base::lock;
 use allring_os::fork::PerProcess;
 
 use crate::config::ParsedConfig;
+use crate::shortcut;
 use crate::status::{ApiResult, ApiStatus, NcclError};
 
 pub(crate) type NcclHandle = usize;
@@ -94,6 +95,7 @@ impl NcclComm {
         self.comm.get_or_init(|| comm);
     }
 
+    #[inline]
     pub(crate) fn comm(&self) -> Result<&Communicator, NcclError> {
         let not_ready = || NcclError::usage("the communicator is still being made");
         self.comm.get().ok_or_else(not_ready)?.as_ref().map_err(NcclError::clone)
@@ -140,6 +142,7 @@ pub(crate) fn register(nccl_comm: &Arc<NcclComm>) -> NcclHandle {
         .write()
         .unwrap_or_else(PoisonError::into_inner)
         .insert(handle, Arc::clone(nccl_comm));
+    shortcut::add(handle, nccl_comm);
     handle
 }
 
@@ -172,9 +175,6 @@ pub(crate) fn remove(handle: NcclHandle) -> Result<Arc<NcclComm>, NcclError> {
     if inherited.contains(&handle) {
         return Ok(NcclComm::new(None, ParsedConfig::DEFAULT));
     }
-    nccl_comms
-        .write()
-        .unwrap_or_else(PoisonError::into_inner)
-        .remove(&handle)
-        .ok_or_else(|| unknown(handle))
+    let removed = nccl_comms.write().unwrap_or_else(PoisonError::into_inner).remove(&handle);
+    removed.inspect(|_| shortcut::remove(handle)).ok_or_else(|| unknown(handle))
 }

@@ -46,6 +46,7 @@ mod init;
 mod memory;
 mod operators;
 mod queries;
+mod shortcut;
 mod status;
 mod teams;
 mod unsupported;

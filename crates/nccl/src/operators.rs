@@ -15,14 +15,23 @@ const BUILT_IN: [Op; 5] = [Op::Sum, Op::Prod, Op::Max, Op::Min, Op::Avg];
 const SCALAR_ON_DEVICE: c_int = 0;
 const SCALAR_ON_HOST: c_int = 1;
 
+#[inline(always)]
+pub(crate) fn built_in_type(code: c_int) -> Option<DataType> {
+    DataType::ALL[..TYPES].get(code as usize).copied()
+}
+
+#[inline(always)]
+pub(crate) fn built_in_operator(code: c_int) -> Option<Op> {
+    BUILT_IN.get(code as usize).copied()
+}
+
 pub(crate) fn data_type(code: c_int) -> Result<DataType, NcclError> {
-    let known = DataType::ALL[..TYPES].get(code as usize);
-    known.copied().ok_or_else(|| NcclError::argument(format!("there is no type {code}")))
+    built_in_type(code).ok_or_else(|| NcclError::argument(format!("there is no type {code}")))
 }
 
 pub(crate) fn operator(nccl_comm: &NcclComm, code: c_int) -> Result<Op, NcclError> {
     let made = || lock(&nccl_comm.records).operators.get(&code).copied().map(Op::PreMulSum);
-    BUILT_IN.get(code as usize).copied().or_else(made).ok_or_else(|| unknown(code))
+    built_in_operator(code).or_else(made).ok_or_else(|| unknown(code))
 }
 
 fn unknown(code: c_int) -> NcclError {

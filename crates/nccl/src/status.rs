@@ -96,6 +96,7 @@ pub(crate) fn report(result: ApiResult) -> c_int {
     }
 }
 
+#[inline(always)]
 pub(crate) fn catch_panic<T>(body: impl FnOnce() -> Result<T, NcclError>) -> Result<T, NcclError> {
     let panicked =
         |_| Err(NcclError { code: INTERNAL_ERROR, text: "it panicked".into(), logged: false });
@@ -103,20 +104,26 @@ pub(crate) fn catch_panic<T>(body: impl FnOnce() -> Result<T, NcclError>) -> Res
 }
 
 /// Runs the body of the entry point `name`, and returns its result code.
-#[inline]
+#[inline(always)]
 pub(crate) fn guard<T: Into<ApiStatus>>(
     name: &str,
     body: impl FnOnce() -> Result<T, NcclError>,
 ) -> c_int {
-    report(catch_panic(body).map(Into::into).map_err(|mut failure| {
-        if !failure.logged {
-            failure.text = format!("{name}: {}", failure.text);
-            if allring_base::logging::level_was_chosen() {
-                log!(Warn, Init, None, "{}", failure.text);
-            }
+    match catch_panic(body).map(Into::into) {
+        Ok(ApiStatus::Done) => SUCCESS,
+        other => report(other.map_err(|failure| logged(name, failure))),
+    }
+}
+
+#[cold]
+fn logged(name: &str, mut failure: NcclError) -> NcclError {
+    if !failure.logged {
+        failure.text = format!("{name}: {}", failure.text);
+        if allring_base::logging::level_was_chosen() {
+            log!(Warn, Init, None, "{}", failure.text);
         }
-        failure
-    }))
+    }
+    failure
 }
 
 /// Stores a result where the caller asked for it.

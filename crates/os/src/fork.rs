@@ -33,7 +33,17 @@ impl<T: Default + Send + Sync> PerProcess<T> {
         Self(AtomicPtr::new(std::ptr::null_mut()))
     }
 
+    #[inline]
     pub fn get(&'static self) -> &'static T {
+        // SAFETY: it is null, or a box that is never freed.
+        match unsafe { self.0.load(Acquire).as_ref() } {
+            Some((made_in, value)) if *made_in == generation() => value,
+            _ => self.initialise(),
+        }
+    }
+
+    #[cold]
+    fn initialise(&'static self) -> &'static T {
         loop {
             let known = self.0.load(Acquire);
             // SAFETY: it is null, or a box that is never freed.

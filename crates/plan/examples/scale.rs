@@ -27,7 +27,7 @@ fn print_row(hosts: usize, each: usize, speed: usize) {
         print!(" {bytes} B in {:.3} ms by {algorithm};", time / 1e6);
     }
     // A link buffers a window of messages and one more, each way. Shared memory adds bounce buffers and
-    // a broadcast segment.
+    // a multicast ring.
     let local = peers.iter().filter(|&&peer| peer < each).count();
     let messages = peers.len() * 2 * (WINDOW + 1) + local * (2 * (DEPTH + 1) + WINDOW);
     let buffers = messages * message_limit(&topology);

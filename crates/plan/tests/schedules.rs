@@ -28,6 +28,17 @@ fn in_hosts_of(size: usize, ranks: usize) -> Topology {
     Topology::of_hosts((0..size).map(|rank| (rank / ranks) as u64))
 }
 
+#[test]
+fn an_input_is_lent_only_if_its_rank_cannot_overwrite_it_before_the_receiver_has_read_it() {
+    let lent = |algorithm| {
+        let schedules = all_ranks(ORDERED_SUM, algorithm, &in_hosts_of(4, 4)).unwrap();
+        Vec::from_iter(schedules[1].lendable(Collective::AllReduce).into_iter().flatten())
+    };
+    assert_eq!(lent(Algorithm::Direct), [Place::Input, Place::Input, Place::Input, Place::Output]);
+    assert_eq!(lent(Algorithm::OneShot), []);
+    assert_eq!(lent(Algorithm::Doubling), []);
+}
+
 /// One host; hosts of three; ranks dealt round four hosts; and uneven, scrambled hosts.
 fn placements(size: usize) -> [Topology; 4] {
     let ranks = || 0..size as u64;

@@ -2,8 +2,9 @@
 
 use std::cell::RefCell;
 use std::ffi::c_void;
+use std::ops::DerefMut;
 
-use allring::{Buffers, Communicator, DataType};
+use allring::{Buffers, Communicator, DataType, SharedBuffer};
 use allring_cuda::Gpu;
 use allring_cuda::toolkit::{Buffer, Stream};
 
@@ -11,6 +12,8 @@ use crate::Failure;
 
 pub enum TestDevice {
     Host,
+    /// Host memory, in shared buffers.
+    Shared,
     /// Small buffers are reused, since freeing one waits for the whole GPU.
     Cuda {
         stream: Stream,
@@ -20,7 +23,7 @@ pub enum TestDevice {
 
 /// Bytes on a device.
 pub(crate) enum TestMemory<'d> {
-    Host(Vec<u8>),
+    Host(Box<dyn DerefMut<Target = [u8]> + Send>),
     Cuda {
         stream: &'d Stream,
         buffer: Option<Buffer>,
@@ -39,14 +42,17 @@ impl TestDevice {
 
     pub fn stream(&self) -> Option<&Stream> {
         match self {
-            Self::Host => None,
+            Self::Host | Self::Shared => None,
             Self::Cuda { stream, .. } => Some(stream),
         }
     }
 
     pub(crate) fn allocate(&self, len: usize) -> Result<TestMemory<'_>, Failure> {
         let Self::Cuda { stream, spares } = self else {
-            return Ok(TestMemory::Host(vec![0; len]));
+            return Ok(TestMemory::Host(match self {
+                Self::Shared => Box::new(SharedBuffer::zeroed(len)?),
+                _ => Box::new(vec![0; len]),
+            }));
         };
         let capacity = if len <= REUSED_UP_TO { len.next_power_of_two() } else { len };
         let spare = spares.borrow_mut().extract_if(.., |spare| spare.capacity() == capacity).next();
@@ -102,7 +108,7 @@ impl TestMemory<'_> {
 
     pub(crate) fn read(&self) -> Result<Vec<u8>, Failure> {
         Ok(match self {
-            Self::Host(bytes) => bytes.clone(),
+            Self::Host(bytes) => bytes.to_vec(),
             Self::Cuda { stream, buffer, len, .. } => {
                 stream.read(buffer.as_ref().ok_or("no buffer")?, *len)?
             }

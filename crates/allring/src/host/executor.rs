@@ -9,7 +9,7 @@ use allring_plan::Cursor;
 use allring_transport::{Interest, Waiter};
 
 use super::aggregation::{Aggregation, SwitchAllReduce};
-use super::fast_path;
+use super::fast_path::{FastCall, FastCalls};
 use super::lending::Lending;
 use super::links::Links;
 use super::planner::Planner;
@@ -41,6 +41,7 @@ enum ActiveCall {
 pub(crate) struct HostExecutor {
     runner: ScheduleRunner,
     aggregation: Option<Box<Aggregation>>,
+    fast_calls: FastCalls,
     calls: u64,
     /// How many of the user's calls have succeeded.
     pub completed: u64,
@@ -56,6 +57,7 @@ impl HostExecutor {
         Self {
             aggregation: Aggregation::new(info, CLASS, &mut planner),
             runner: ScheduleRunner { planner, links, workspace: Workspace::default() },
+            fast_calls: FastCalls::default(),
             calls: 0,
             completed: 0,
             queue: VecDeque::new(),
@@ -96,14 +98,18 @@ impl HostExecutor {
         }
     }
 
-    /// Gives the call its sequence number, and chooses its route.
+    /// Gives the call its sequence number, and records it.
     #[inline(always)]
-    fn admit(&mut self, info: &CommInfo, args: &mut CollectiveArgs) -> Result<CallRoute, Cause> {
+    fn begin(&mut self, info: &CommInfo, args: &mut CollectiveArgs) -> Result<(), Cause> {
         info.check_for(args)?;
         self.calls += 1;
         args.signature.sequence = self.calls;
-        let planner = &mut self.runner.planner;
         info.group.call_log().begin_collective(CLASS, args);
+        Ok(())
+    }
+
+    fn route(&mut self, info: &CommInfo, args: &CollectiveArgs) -> Result<CallRoute, Cause> {
+        let planner = &mut self.runner.planner;
         let plan = planner.choose(info, args).map_err(|fault| info.group.revoke(fault))?;
         let algorithm = planner.plan(plan).algorithm;
         let aggregated = self
@@ -181,19 +187,32 @@ impl HostExecutor {
     /// Makes a blocking call. The executor must be idle.
     #[inline(always)]
     pub(crate) fn run(&mut self, info: &CommInfo, args: &mut CollectiveArgs) -> CallResult {
-        let mut route = self.admit(info, args).inspect_err(|_| self.fail(info))?;
-        if let CallRoute::Planned(plan, from) = &mut route {
-            let ScheduleRunner { planner, links, workspace } = &mut self.runner;
-            let plan = planner.plan(*plan);
-            match fast_path::try_all(args, plan, planner, links, &mut workspace.operands, info) {
-                Some(cursor) => *from = cursor,
-                None => {
-                    let algorithm = plan.algorithm;
-                    return Ok(self.succeed(info, args, algorithm));
-                }
+        self.begin(info, args).inspect_err(|_| self.fail(info))?;
+        let Some(call) = self.fast_calls.find(args) else { return self.run_anew(info, args) };
+        log!(Trace, Coll, info.rank(), "{} by {}", args.signature, call.algorithm);
+        match call.run(args, &mut self.runner, info) {
+            Ok(()) => Ok(self.succeed(info, args, call.algorithm)),
+            Err(from) => self.drive(info, args, CallRoute::Planned(call.plan, from)),
+        }
+    }
+
+    /// For a call unlike the latest of its collective.
+    #[inline(never)]
+    fn run_anew(&mut self, info: &CommInfo, args: &CollectiveArgs) -> CallResult {
+        let mut route = self.route(info, args).inspect_err(|_| self.fail(info))?;
+        if let CallRoute::Planned(plan, from) = &mut route
+            && let Some(call) = FastCall::new(args, *plan, &self.runner.planner, info)
+        {
+            // Whether the aggregator is worth using can change.
+            if self.aggregation.is_none() {
+                self.fast_calls.keep(args, call);
+            }
+            match call.run(args, &mut self.runner, info) {
+                Ok(()) => return Ok(self.succeed(info, args, call.algorithm)),
+                Err(cursor) => *from = cursor,
             }
         }
-        self.drive(info, args, route).inspect_err(|_| self.fail(info))
+        self.drive(info, args, route)
     }
 
     /// A failed call has revoked the communicator, which may be kept for long after.
@@ -204,9 +223,18 @@ impl HostExecutor {
         self.aggregation.iter_mut().for_each(|aggregation| aggregation.close());
     }
 
-    /// Loops over the state machine, on the caller's thread.
     #[inline(never)]
     fn drive(&mut self, info: &CommInfo, args: &CollectiveArgs, route: CallRoute) -> CallResult {
+        self.poll_to_the_end(info, args, route).inspect_err(|_| self.fail(info))
+    }
+
+    /// Loops over the state machine, on the caller's thread.
+    fn poll_to_the_end(
+        &mut self,
+        info: &CommInfo,
+        args: &CollectiveArgs,
+        route: CallRoute,
+    ) -> CallResult {
         let mut active = self.start(info, args, route)?;
         let mut waiter = Waiter::new(info.oversubscribed);
         loop {
@@ -253,7 +281,11 @@ impl HostExecutor {
     ) -> Result<(TaskProgress, ActiveCall), Cause> {
         let mut active = match self.current.take() {
             Some(active) => info.check_for(args).map(|()| active)?,
-            None => self.admit(info, args).and_then(|route| self.start(info, args, route))?,
+            None => {
+                self.begin(info, args)?;
+                let route = self.route(info, args)?;
+                self.start(info, args, route)?
+            }
         };
         Ok((self.poll(info, &mut active)?, active))
     }

@@ -4,52 +4,93 @@
 
 use std::ptr;
 
-use allring_base::{CollectiveArgs, Layout, Operator};
+use allring_base::{Algorithm, Collective, CollectiveArgs, Keyword, Layout, Operator};
 use allring_plan::{Cursor, Place, Step};
 use allring_reduce::{Encoding, Operand, Reducer, Target};
 
-use super::host_plan::{HostPlan, StepHints};
+use super::host_plan::StepHints;
 use super::lending::Lending;
 use super::links::Links;
 use super::planner::Planner;
+use super::runner::ScheduleRunner;
 use crate::comm_info::CommInfo;
 
-/// Returns `None` if the call is done, or else where a task must resume it.
-#[inline(always)]
-pub(super) fn try_all(
-    args: &CollectiveArgs,
-    plan: &HostPlan,
-    planner: &Planner,
-    links: &mut Links,
-    operands: &mut Vec<Operand>,
-    info: &CommInfo,
-) -> Option<Cursor> {
-    let takes_layout = match args.layout {
-        Layout::Split { .. } => plan.schedule.blocks == 1,
-        Layout::ExchangingUneven { .. } => false,
-        _ => true,
-    };
-    let widest =
-        if args.collective.reduces() { args.data_type.accumulator() } else { args.data_type };
-    let one_tile = args.layout.longest().saturating_mul(widest.size()) <= planner.message_limit;
-    if !(plan.has_fast_path && takes_layout && one_tile)
-        || args.operator == Operator::PreMulSum
-        || Lending::of(args, planner) != Lending::default()
-        || !plan.is_connected.get()
-    {
-        return Some(Cursor::default());
+/// What the fast path needs for all calls of one signature.
+#[derive(Clone, Copy)]
+pub(super) struct FastCall {
+    pub plan: usize,
+    pub algorithm: Algorithm,
+    reducer: Reducer,
+}
+
+/// The latest of each collective, with its count, kind and detail, so that a call like it need not be planned.
+#[derive(Default)]
+pub(super) struct FastCalls([Option<([u64; 2], FastCall)>; Collective::ALL.len()]);
+
+impl FastCalls {
+    #[inline(always)]
+    fn key(args: &CollectiveArgs) -> [u64; 2] {
+        [args.signature.count, args.signature.kind_and_detail()]
     }
-    for (index, (step, hints)) in plan.schedule.steps.iter().zip(&plan.hints).enumerate() {
-        if try_step(args, step, hints, planner, links, operands, info).is_none() {
-            return Some(Cursor { step: index, tile: 0 });
+
+    #[inline(always)]
+    pub(super) fn find(&self, args: &CollectiveArgs) -> Option<&FastCall> {
+        let (key, call) = self.0[args.collective as usize].as_ref()?;
+        (*key == Self::key(args)).then_some(call)
+    }
+
+    /// A signature holds only a hash of uneven counts.
+    pub(super) fn keep(&mut self, args: &CollectiveArgs, call: FastCall) {
+        if !args.collective.is_uneven() {
+            self.0[args.collective as usize] = Some((Self::key(args), call));
         }
     }
-    for &peer in &plan.networked_receivers {
-        if !links.is_flushed(peer) {
-            return Some(Cursor { step: 0, tile: 1 });
-        }
+}
+
+impl FastCall {
+    pub(super) fn new(
+        args: &CollectiveArgs,
+        index: usize,
+        planner: &Planner,
+        info: &CommInfo,
+    ) -> Option<Self> {
+        let plan = planner.plan(index);
+        let takes_layout = match args.layout {
+            Layout::Split { .. } => plan.schedule.blocks == 1,
+            Layout::ExchangingUneven { .. } => false,
+            _ => true,
+        };
+        let widest =
+            if args.collective.reduces() { args.data_type.accumulator() } else { args.data_type };
+        let one_tile = args.layout.longest().saturating_mul(widest.size()) <= planner.message_limit;
+        let is_plain = takes_layout && one_tile && args.operator != Operator::PreMulSum;
+        (is_plain && plan.has_fast_path && plan.is_connected.get()).then_some(())?;
+        let (set, size) = (planner.instruction_set, info.group.size());
+        let reducer = Reducer::new(set, args.data_type, args.operator, size, [0; 8])?;
+        Some(Self { plan: index, algorithm: plan.algorithm, reducer })
     }
-    None
+
+    /// Unless the call is done, returns where a task must resume it.
+    #[inline(always)]
+    pub(super) fn run(
+        &self,
+        args: &CollectiveArgs,
+        ScheduleRunner { planner, links, workspace }: &mut ScheduleRunner,
+        info: &CommInfo,
+    ) -> Result<(), Cursor> {
+        if Lending::of(args, planner) != Lending::default() {
+            return Err(Cursor::default());
+        }
+        let plan = planner.plan(self.plan);
+        for (index, (step, hints)) in plan.schedule.steps.iter().zip(&plan.hints).enumerate() {
+            try_step(args, step, hints, &self.reducer, links, &mut workspace.operands, info)
+                .ok_or(Cursor { step: index, tile: 0 })?;
+        }
+        for &peer in &plan.networked_receivers {
+            links.is_flushed(peer).then_some(()).ok_or(Cursor { step: 0, tile: 1 })?;
+        }
+        Ok(())
+    }
 }
 
 /// Returns `None`, having changed nothing, if the step has to wait.
@@ -58,7 +99,7 @@ fn try_step(
     args: &CollectiveArgs,
     step: &Step,
     hints: &StepHints,
-    planner: &Planner,
+    reducer: &Reducer,
     links: &mut Links,
     operands: &mut Vec<Operand>,
     info: &CommInfo,
@@ -70,49 +111,29 @@ fn try_step(
         false => None,
     };
     let unicast = if multicast.is_some() { &hints.networked_receivers } else { &hints.receivers };
-    unicast.iter().all(|&peer| links.has_room(peer, bytes)).then_some(())?;
-    // Looked up before the wait, which hides it.
-    let reducer = match step.sources.len() {
-        1 => None,
-        _ => Some(Reducer::new(
-            planner.instruction_set,
-            args.data_type,
-            args.operator,
-            info.group.size(),
-            [0; 8],
-        )?),
-    };
-    if !hints.continues_wait {
+    for &peer in unicast {
+        links.has_room(peer, bytes).then_some(())?;
+    }
+    if !hints.continues_wait && !hints.awaited.is_empty() {
         links.await_briefly(&hints.awaited, info.oversubscribed);
     }
-    operands.clear();
-    for source in &step.sources {
-        let data = match source.place {
-            Place::Peer(peer) => {
-                let message = links.try_peek(peer)?;
-                (message.signature == args.signature && message.len == bytes)
-                    .then_some(message.payload)?
-            }
-            Place::Input => args.input.wrapping_add(extent.input * size),
-            _ => output,
-        };
-        operands.push(Operand { data, encoding: Encoding::Element, merges: source.merges });
-    }
-
-    let result = match reducer {
-        // An empty buffer may be null.
-        _ if bytes == 0 => ptr::dangling(),
-        Some(reducer) => {
-            let copy = ptr::null_mut();
-            let target =
-                Target { data: output, copy, wide: false, finished: true, streaming: false };
-            // SAFETY: the block and the messages all hold `extent.len` elements, and the output is the
-            // input or apart.
-            unsafe { reducer.reduce(operands, target, extent.len) };
-            output
+    let own = [args.input.wrapping_add(extent.input * size), output];
+    let result = if let [source] = &step.sources[..] {
+        locate(&source.place, own, args, bytes, links)?
+    } else {
+        operands.clear();
+        for source in &step.sources {
+            let data = locate(&source.place, own, args, bytes, links)?;
+            operands.push(Operand { data, encoding: Encoding::Element, merges: source.merges });
         }
-        None => operands[0].data,
+        let copy = ptr::null_mut();
+        let target = Target { data: output, copy, wide: false, finished: true, streaming: false };
+        // SAFETY: the block and the messages all hold `extent.len` elements, and the output is the input or apart.
+        unsafe { reducer.reduce(operands, target, extent.len) };
+        output
     };
+    // An empty buffer may be null.
+    let result = if bytes == 0 { ptr::dangling() } else { result };
     // The peers come first, since they are waiting.
     if let Some(room) = multicast {
         // SAFETY: the result and the room have `bytes` bytes, and are apart.
@@ -121,7 +142,7 @@ fn try_step(
     }
     for &peer in unicast {
         // SAFETY: the result has `bytes` bytes, and is not in a send buffer.
-        links.commit(peer, |link| unsafe { link.send(&args.signature, result, bytes) })
+        unsafe { links.send(peer, &args.signature, result, bytes) }
     }
     if hints.writes_output && bytes > 0 && !ptr::eq(result, output) {
         // SAFETY: both hold `bytes` bytes, and they are not the same block.
@@ -133,4 +154,23 @@ fn try_step(
         }
     }
     Some(())
+}
+
+/// Where a source is, if it is there. `own` is the block in the input and in the output.
+#[inline(always)]
+fn locate(
+    place: &Place,
+    [input, output]: [*const u8; 2],
+    args: &CollectiveArgs,
+    bytes: usize,
+    links: &mut Links,
+) -> Option<*const u8> {
+    match *place {
+        Place::Peer(peer) => {
+            let message = links.try_peek(peer)?;
+            (message.signature == args.signature && message.len == bytes).then_some(message.payload)
+        }
+        Place::Input => Some(input),
+        _ => Some(output),
+    }
 }

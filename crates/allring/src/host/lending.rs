@@ -8,8 +8,10 @@ use super::planner::Planner;
 
 /// The sender of a loan waits for its release, which takes as long as copying this much.
 const MIN_MAPPED_BYTES: usize = 1 << 10;
-/// A system call costs as much as copying this much.
-const MIN_PULLED_BYTES: usize = 32 << 10;
+/// A smaller call gains more from the fast path.
+const MIN_CALL_BYTES: usize = 8 << 10;
+/// A smaller block and its copy in the link stay in the cores' own caches, where copying is cheaper than a system call.
+const MIN_PULLED_BYTES: usize = 128 << 10;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Lending {
@@ -23,7 +25,7 @@ pub(super) struct Lending {
 impl Lending {
     #[inline(always)]
     pub(super) fn of(args: &CollectiveArgs, planner: &Planner) -> Self {
-        if args.bytes < MIN_MAPPED_BYTES { Self::default() } else { Self::of_large(args, planner) }
+        if args.bytes < MIN_CALL_BYTES { Self::default() } else { Self::of_large(args, planner) }
     }
 
     fn of_large(args: &CollectiveArgs, planner: &Planner) -> Self {
@@ -33,9 +35,11 @@ impl Lending {
             // A scaled input is not what is sent.
             input: input.filter(|_| args.operator != Operator::PreMulSum),
             output: arena_offset(args.output, args.lens[1] * element),
-            // A pull saves a reduction nothing, since that reads a link's memory in place. It cannot bypass the cache.
+            // A pull saves a reduction nothing, since that reads a link's memory in place. With a root, one side is
+            // idle, and its copy comes free. And a pull cannot bypass the cache.
             pulls: planner.pulls
                 && !args.collective.reduces()
+                && !args.collective.has_root()
                 && args.layout.longest() * element >= MIN_PULLED_BYTES
                 && args.bytes <= planner.streaming_from,
         }
@@ -54,8 +58,7 @@ impl Lending {
         match if is_input { self.input } else { self.output } {
             Some(start) => (bytes >= MIN_MAPPED_BYTES).then_some(Loan::Mapped(start + offset)),
             // For several peers, one copy into the host's segment is cheaper than pinning the pages for each.
-            None => (self.pulls && is_input && !multicasts && bytes >= MIN_PULLED_BYTES)
-                .then_some(Loan::Pulled),
+            None => (self.pulls && is_input && !multicasts && bytes > 0).then_some(Loan::Pulled),
         }
     }
 }

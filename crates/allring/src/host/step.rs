@@ -9,7 +9,7 @@ use allring_base::{
 use allring_plan::{Form, Place, Step};
 use allring_reduce::{Encoding, Operand, Target, copy_reclaiming, copy_streaming};
 use allring_transport::Message;
-use allring_transport::shm::Loan;
+use allring_transport::shm::{Loan, PullRoom};
 
 use super::host_plan::{HostPlan, StepHints};
 use super::links::Links;
@@ -25,6 +25,8 @@ pub(super) struct Workspace {
     recv_buffers: Vec<*const u8>,
     send_buffers: Vec<*mut u8>,
     pub operands: Vec<Operand>,
+    /// For each step, whether all the rest of its block is in the output.
+    pulled: Vec<bool>,
 }
 
 /// How a step's piece reaches the peers on this host, where not by a copy for each.
@@ -70,6 +72,8 @@ impl Workspace {
         if self.scratch.len() < needed {
             self.scratch = vec![0; needed];
         }
+        self.pulled.clear();
+        self.pulled.resize(plan.hints.len(), false);
     }
 
     /// Returns `false`, having changed nothing, if the step has to wait.
@@ -100,12 +104,8 @@ impl Workspace {
             if let Place::Peer(peer) = source.place {
                 let expected = count * task.reducer.size(task.is_wide(source.form));
                 let message = match (&*step.blocks, &*step.sinks) {
-                    ([block], [Place::Output]) if task.lending.pulls => {
-                        let offset =
-                            piece_extent(task, *block, tile).output * task.reducer.size(false);
-                        let room = task.args.output.wrapping_add(offset);
-                        // SAFETY: this step does nothing but copy the message there.
-                        unsafe { links.peek_into(info, peer, &signature, (room, expected)) }
+                    (&[block], [Place::Output]) if task.lending.pulls => {
+                        self.peek_into_output(task, (block, tile), &signature, peer, links, info)
                     }
                     _ => links.peek(info, peer),
                 };
@@ -145,6 +145,30 @@ impl Workspace {
         unsafe { self.send(step, &signature, delivery, (result, bytes), links) };
         step.senders().for_each(|peer| links.release(peer));
         Ok(true)
+    }
+
+    /// For a step that only copies a message to the output. A pull takes all the rest of its block.
+    fn peek_into_output(
+        &mut self,
+        task: &CollectiveTask,
+        (block, tile): (u32, usize),
+        signature: &Signature,
+        peer: Rank,
+        links: &mut Links,
+        info: &CommInfo,
+    ) -> Result<Option<Message>, InternalError> {
+        let (piece, element) = (piece_extent(task, block, tile), task.reducer.size(false));
+        let rest = task.args.layout.extent(block as usize).len - tile * task.tile_len;
+        let is_pulled = &mut self.pulled[task.cursor.step];
+        let room = PullRoom {
+            start: task.args.output.wrapping_add(piece.output * element),
+            len: piece.len * element,
+            wanted: if *is_pulled { 0 } else { rest * element },
+        };
+        // SAFETY: the room is the rest of the block's output, which only this step writes.
+        let message = unsafe { links.peek_into(info, peer, signature, room) }?;
+        *is_pulled |= message.is_some_and(|message| message.payload == room.start);
+        Ok(message)
     }
 
     /// Finds room for the step's messages, or returns `None` if it has to wait.
@@ -229,9 +253,7 @@ impl Workspace {
                     links.lend(peer, signature, loan, (piece, bytes))
                 },
                 // SAFETY: the caller vouches for `result`.
-                _ if forwards(send_buffer) => {
-                    links.commit(peer, |link| unsafe { link.send(signature, result, bytes) })
-                }
+                _ if forwards(send_buffer) => unsafe { links.send(peer, signature, result, bytes) },
                 _ => {
                     if let Some(earlier) = in_place_peer.replace(peer) {
                         links.commit(earlier, |link| link.commit(signature, bytes));

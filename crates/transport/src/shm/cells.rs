@@ -5,13 +5,16 @@ use std::cell::UnsafeCell;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use allring_base::Signature;
+use allring_reduce::{prefetch, prefetch_for_write};
 
-use super::ring::{MAX_INLINE_BYTES, RingMemory};
+use super::ring::{Consumer, MAX_INLINE_BYTES, Producer, RingMemory};
 
 pub(super) const CELLS: usize = 64;
 
-/// How many cells ahead a producer prefetches.
-pub(super) const LEAD: usize = 4;
+/// A producer takes a cell's line this many messages early, so that its store need not wait. A consumer fetches one
+/// earlier still, which helps if it is behind, and otherwise leaves the producer the time to take it back.
+const WRITE_LEAD: u32 = 1;
+const READ_LEAD: usize = 6;
 
 #[repr(C, align(64))]
 pub(super) struct Cell {
@@ -51,6 +54,16 @@ impl MappedRing {
     fn released(&self) -> &AtomicU32 {
         // SAFETY: it is mapped.
         unsafe { &*self.released }
+    }
+
+    #[inline]
+    pub(super) fn prefetch_for(&self, producer: &Producer<CELLS>) {
+        producer.free_cell(WRITE_LEAD).inspect(|&cell| prefetch_for_write(self.inline(cell)));
+    }
+
+    #[inline]
+    pub(super) fn prefetch_after(&self, consumer: &Consumer<CELLS>) {
+        prefetch(self.inline(consumer.cell() + READ_LEAD));
     }
 
     /// The payload that a cell holds.

@@ -210,6 +210,7 @@ impl MulticastSender {
                 doorbell::ring(word);
             }
         }
+        self.memory.ring.prefetch_for(&self.producer);
         // A small message is likely to be followed by another, whose lines can be taken from the readers meanwhile.
         if len <= AHEAD
             && let PayloadLocation::Area(offset) = self.producer.next_location(len)
@@ -253,5 +254,6 @@ impl MulticastReceiver {
     #[inline]
     pub(super) fn release(&mut self) {
         self.consumer.release(&self.ring, &mut BounceBuffers::default());
+        self.ring.prefetch_after(&self.consumer);
     }
 }

@@ -38,6 +38,15 @@ impl Loan {
     }
 }
 
+/// Where a payload of `len` bytes is pulled to. One system call can serve several messages whose payloads follow each
+/// other at both ends: the first wants all their bytes, and the others none.
+#[derive(Clone, Copy)]
+pub struct PullRoom {
+    pub start: *mut u8,
+    pub len: usize,
+    pub wanted: usize,
+}
+
 /// What a loan's cell holds: its kind, and its offset or address.
 pub(super) type LoanCell = [u64; 2];
 
@@ -175,12 +184,11 @@ impl Loans {
     /// Where the peer's oldest loan can be read, or `None` if that has to wait for the peer. A pull goes to `room`.
     ///
     /// # Safety
-    /// `room` and the spare buffer must be writable for `len` bytes.
+    /// `room` must be writable for the bytes that it wants.
     pub(super) unsafe fn borrow(
         &mut self,
         [kind, place]: LoanCell,
-        len: usize,
-        room: *mut u8,
+        room: PullRoom,
         LoanMemory { ours, theirs, spare }: LoanMemory,
     ) -> io::Result<Option<*const u8>> {
         Self::verify(theirs)?;
@@ -191,9 +199,11 @@ impl Loans {
             }
             let found = match kind {
                 _ if ours.refused.load(Relaxed) & kind != 0 => None,
-                MAPPED => self.in_arena(place as usize, len),
+                MAPPED => self.in_arena(place as usize, room.len),
+                _ if room.wanted == 0 => Some(room.start.cast_const()),
                 // SAFETY: the caller vouches for the room.
-                _ => unsafe { self.pull(place, room, len, theirs) }.then_some(room.cast_const()),
+                _ => unsafe { self.pull(place, room.start, room.wanted, theirs) }
+                    .then_some(room.start.cast_const()),
             };
             if found.is_some() {
                 return Ok(found);

@@ -17,7 +17,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use allring_base::Signature;
 use allring_plan::WINDOW;
-use allring_reduce::{AHEAD, LINE, prefetch, prefetch_for_write};
+use allring_reduce::{AHEAD, LINE, prefetch};
 pub use arena::{SharedPages, arena_offset};
 use cells::{CELLS, MappedRing};
 use copier::Copier;
@@ -25,7 +25,7 @@ pub(crate) use doorbell::{Doorbell, WeakDoorbell};
 use host_segment::MulticastReceiver;
 pub use host_segment::{HostSegment, MulticastSender};
 use link_memory::LinkMemory;
-pub use loans::{ArenaChannel, Loan};
+pub use loans::{ArenaChannel, Loan, PullRoom};
 use loans::{LoanCell, LoanMemory, Loans};
 use ring::{Area, BounceBuffers, Consumer, Header, Producer};
 
@@ -160,18 +160,17 @@ impl ShmLink {
         }
     }
 
-    /// As `peek`. If the message has this signature and length, its payload may be put in `room` to save a copy.
+    /// As `peek`. A message that has this signature and the room's length is pulled to there, if it is such a loan.
     ///
     /// # Safety
-    /// `room` must be writable for `len` bytes, and stay as it is until the message is released.
+    /// The room must be writable for the bytes that it wants, and stay as it is until the message is released.
     #[inline]
     pub unsafe fn peek_into(
         &mut self,
         signature: &Signature,
-        room: *mut u8,
-        len: usize,
+        room: PullRoom,
     ) -> io::Result<Option<Message>> {
-        let fits = |header: &Header| header.signature == *signature && header.len == len;
+        let fits = |header: &Header| header.signature == *signature && header.len == room.len;
         self.receive(|link, header, cell| {
             link.borrow(cell, header.len, fits(header).then_some(room))
         })
@@ -238,7 +237,7 @@ impl ShmLink {
         &mut self,
         cell: *const u8,
         len: usize,
-        room: Option<*mut u8>,
+        room: Option<PullRoom>,
     ) -> io::Result<Option<*const u8>> {
         let loans = self.loans.as_mut().ok_or(io::ErrorKind::InvalidData)?;
         let [ours, theirs] = [self.side, 1 - self.side].map(|side| &self.memory.flags(side).loans);
@@ -246,10 +245,11 @@ impl ShmLink {
             return Loans::verify(theirs).map(|()| Some(payload));
         }
         let memory = LoanMemory { ours, theirs, spare: self.memory.spare(1 - self.side) };
-        // SAFETY: the ring gives us the cell. The length is within the limit, and `room` is for that length.
+        let room = room.unwrap_or(PullRoom { start: memory.spare, len, wanted: len });
+        // SAFETY: the ring gives us the cell. The spare buffer holds the limit, and `peek_into` vouches for a room.
         let payload = unsafe {
             let cell = cell.cast::<LoanCell>().read_volatile();
-            loans.borrow(cell, len, room.unwrap_or(memory.spare), memory)
+            loans.borrow(cell, room, memory)
         }?;
         if payload.is_none() {
             self.peer_doorbell.ring();
@@ -286,8 +286,7 @@ impl Link for ShmLink {
     fn commit(&mut self, signature: &Signature, len: usize) -> io::Result<()> {
         self.producer.commit(&self.outgoing, signature, len, self.multicasts_made());
         self.peer_doorbell.ring();
-        // A peer that is behind is not polling that cell yet, and the store to it need not wait then.
-        prefetch_for_write(self.outgoing.inline(self.producer.sent() as usize + cells::LEAD));
+        self.outgoing.prefetch_for(&self.producer);
         Ok(())
     }
 
@@ -335,6 +334,7 @@ impl Link for ShmLink {
                     loans.release();
                 }
                 self.consumer.release(&self.incoming, &mut self.bounce_buffers);
+                self.incoming.prefetch_after(&self.consumer);
             }
         }
         self.peer_doorbell.ring();

@@ -5,7 +5,8 @@
 //! and a *stamp* of `n + 1`, written last. A short payload sits in the cell too, so that it costs one
 //! cache miss. Longer ones follow each other round the *payload area*; both ends work out the same
 //! offsets from the lengths. The consumer publishes how many messages it has *released*, and the
-//! producer looks at that only when it seems to be out of room.
+//! producer looks at that only when it seems to be out of room. Messages that took only a cell are published
+//! several at a time.
 //!
 //! A line of the area crosses between the cores twice for each message: to be read, and to be written
 //! again. So a link also has a few *bounce buffers*, which belong to neither direction. A payload goes
@@ -248,6 +249,13 @@ impl<const CELLS: usize> Producer<CELLS> {
         self.used_after[cell] = after.used;
     }
 
+    /// The cell `lead` after the next message's, if it is known to be free.
+    #[inline]
+    pub fn free_cell(&self, lead: u32) -> Option<usize> {
+        let number = self.position.messages.wrapping_add(lead);
+        ((number.wrapping_sub(self.released) as usize) < CELLS).then_some(number as usize % CELLS)
+    }
+
     /// How many messages have been sent. It wraps.
     pub fn sent(&self) -> u32 {
         self.position.messages
@@ -271,11 +279,19 @@ pub struct Consumer<const CELLS: usize> {
     next: Position,
     /// The bounce buffer of the message that was last seen.
     bounce_buffer: Option<usize>,
+    /// Whether the producer may be waiting for the release of the message that was last located.
+    is_awaited: bool,
 }
 
 impl<const CELLS: usize> Consumer<CELLS> {
     pub fn new(area: Area) -> Self {
-        Self { area, position: Position::START, next: Position::START, bounce_buffer: None }
+        Self {
+            area,
+            position: Position::START,
+            next: Position::START,
+            bounce_buffer: None,
+            is_awaited: false,
+        }
     }
 
     /// The cell of the next message.
@@ -324,6 +340,7 @@ impl<const CELLS: usize> Consumer<CELLS> {
         let location;
         let in_ring = if header.is_loan { 0 } else { header.len };
         (location, self.next) = self.position.place(in_ring, self.bounce_buffer, CELLS, self.area);
+        self.is_awaited = header.is_loan || header.len > MAX_INLINE_BYTES;
         location
     }
 
@@ -333,6 +350,8 @@ impl<const CELLS: usize> Consumer<CELLS> {
             bounce_buffers.keep(bounce_buffer);
         }
         self.position = self.next;
-        memory.store_released(self.position.messages, Release);
+        if self.is_awaited || (self.position.messages as usize).is_multiple_of(CELLS.div_ceil(4)) {
+            memory.store_released(self.position.messages, Release);
+        }
     }
 }

@@ -9,7 +9,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allring_base::{ErrorKind, InternalError, Rank, TrafficClass};
+use allring_base::{ErrorKind, InternalError, Rank, Signature, TrafficClass};
 use allring_transport::{DirectLink, Direction, GpuSlots, Interest, Link, Message};
 
 use self::local::LocalPeers;
@@ -193,6 +193,28 @@ impl Links {
         }
     }
 
+    /// As `commit`, with [`Link::send`].
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    pub(crate) unsafe fn send(
+        &mut self,
+        peer: Rank,
+        signature: &Signature,
+        payload: *const u8,
+        len: usize,
+    ) {
+        // SAFETY: the caller's requirements are the same.
+        unsafe {
+            match &mut self.slots[peer].link {
+                // It cannot fail where room was reserved.
+                Some(OpenLink::SharedMemory(link)) => drop(link.send(signature, payload, len)),
+                _ => self.commit(peer, |link| link.send(signature, payload, len)),
+            }
+        }
+    }
+
     /// The open link to `peer`, for questions whose failure a later poll will meet again.
     #[inline(always)]
     fn healthy(&mut self, peer: Rank) -> Option<&mut (dyn Link + 'static)> {
@@ -202,7 +224,10 @@ impl Links {
 
     #[inline(always)]
     pub(crate) fn has_room(&mut self, peer: Rank, len: usize) -> bool {
-        self.healthy(peer).is_some_and(|link| matches!(link.reserve(len), Ok(Some(_))))
+        match &mut self.slots[peer].link {
+            Some(OpenLink::SharedMemory(link)) => matches!(link.reserve(len), Ok(Some(_))),
+            _ => self.healthy(peer).is_some_and(|link| matches!(link.reserve(len), Ok(Some(_)))),
+        }
     }
 
     #[inline(always)]

@@ -1,7 +1,7 @@
 //! What only links in shared memory can do: multicasts and loans.
 
 use allring_base::{InternalError, Rank, Signature};
-use allring_transport::shm::{Loan, ShmLink};
+use allring_transport::shm::{Loan, PullRoom, ShmLink};
 use allring_transport::{Direction, Link, Message};
 
 use super::Links;
@@ -107,11 +107,11 @@ impl Links {
         info: &CommInfo,
         peer: Rank,
         signature: &Signature,
-        (room, len): (*mut u8, usize),
+        room: PullRoom,
     ) -> Result<Option<Message>, InternalError> {
         self.receive(info, peer, |link| match link {
             // SAFETY: the caller's requirements are the same.
-            OpenLink::SharedMemory(link) => unsafe { link.peek_into(signature, room, len) },
+            OpenLink::SharedMemory(link) => unsafe { link.peek_into(signature, room) },
             OpenLink::Other(link) => link.peek(),
         })
     }
