@@ -52,7 +52,8 @@ fn any_mix_of_shared_and_ordinary_buffers_matches_the_oracle() {
 #[test]
 fn collectives_on_shared_buffers_stage_nothing() {
     with_each_rank(|comm| {
-        for collective in Case::COLLECTIVES {
+        // A reduce's partial results are in no buffer of the program's.
+        for collective in Case::COLLECTIVES.into_iter().filter(|&one| one != Collective::Reduce) {
             let case = Case::new(collective, comm.size(), 1 << 20, 1);
             check(&comm, &TestDevice::Shared, case, 0);
         }
