@@ -31,7 +31,8 @@ static void require(int succeeded, const char* what) {
 #define MPI_Abort(comm, status) exit(status)
 #define MPI_Comm_rank(comm, rank) NCCL(ncclCommUserRank, comm, rank)
 #define MPI_Comm_size(comm, size) NCCL(ncclCommCount, comm, size)
-#define MPI_Bcast(data, count, type, root, comm) NCCL(ncclBcast, data, count, type, root, comm, NULL)
+#define MPI_Bcast(data, count, type, root, comm) \
+  NCCL(ncclBcast, data, count, type, root, comm, NULL)
 #define MPI_Reduce_scatter_block(from, to, count, type, op, comm) \
   NCCL(ncclReduceScatter, from, to, count, type, op, comm, NULL)
 #define MPI_Allgather(from, count, type, to, same_count, same_type, comm) \

@@ -14,7 +14,8 @@ def empty(shape: SupportsIndex | Iterable[SupportsIndex], dtype: Any) -> Any:
     """A new array that collectives pass to ranks on this host without copying it first.
 
     A PyTorch `dtype` gives a CPU tensor, and any other a NumPy array. It works with every
-    communicator, and each rank may use one or not. A forked child must not use it.
+    communicator, and each rank may use one or not. A forked child does not inherit its memory, and
+    must not read or write it.
     """
     try:
         lengths = [operator.index(shape)]  # type: ignore[arg-type]

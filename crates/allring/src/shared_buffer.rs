@@ -12,8 +12,8 @@ use crate::{Element, Result};
 
 /// A slice in memory that the other ranks of this host can map, so that a collective copies nothing to pass it to them.
 ///
-/// It works with every communicator, and each rank may use one or not. A forked child shares its contents with the
-/// parent, and must not use it.
+/// It works with every communicator, and each rank may use one or not. A forked child does not inherit its memory,
+/// and must not read or write it.
 ///
 /// ```
 /// # let comm = &allring::Communicator::local(1)?[0];

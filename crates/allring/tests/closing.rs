@@ -6,7 +6,7 @@ mod test_plugin;
 
 use std::time::Duration;
 
-use allring::{Call, Communicator, ErrorKind, Op};
+use allring::{Call, Communicator, ErrorKind, Op, SharedBuffer};
 use allring_testkit::Rng;
 use support::*;
 
@@ -77,6 +77,31 @@ fn a_broadcast_that_nobody_waited_for_reaches_ranks_that_come_after_the_exit() {
         let mut got = vec![0; LONG];
         comm.broadcast(&mut got, 0).unwrap();
         assert!(got == message(1, LONG));
+    });
+    run_with_rank_0_first(3);
+}
+
+/// The earlier calls put the host's segment to use, so that the root multicasts, or lends a shared buffer.
+#[test]
+fn a_later_broadcast_from_either_kind_of_buffer_reaches_ranks_that_come_after_the_exit() {
+    with_each_rank(|comm| {
+        for _ in 0..20 {
+            assert_sum(&comm, 1, 3);
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        if comm.rank() == 0 {
+            let mut shared = SharedBuffer::zeroed(LONG).unwrap();
+            shared.copy_from_slice(&message(2, LONG));
+            drop(comm.start(message(1, LONG), |own| Call::broadcast(own, 0)));
+            drop(comm.start(shared, |own| Call::broadcast(own, 0)));
+            return end(comm);
+        }
+        await_flag("gone");
+        for seed in [1, 2] {
+            let mut got = vec![0; LONG];
+            comm.broadcast(&mut got, 0).unwrap();
+            assert!(got == message(seed, LONG));
+        }
     });
     run_with_rank_0_first(3);
 }

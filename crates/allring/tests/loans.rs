@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use allring::{Algorithm, Call, CancelToken, ErrorKind, Op, SharedBuffer};
 use allring_testkit::{Case, Collective, Keyword, Rng, TestDevice};
-use rustix::process::Signal;
+use rustix::process::{Resource, Rlimit, Signal, setrlimit};
 use support::*;
 
 /// The bytes of this process's mappings of links and of the host's segment that it has touched.
@@ -178,6 +178,41 @@ fn a_freed_buffer_gives_its_memory_back_though_peers_have_mapped_it() {
         );
     });
     Job::new(3).run();
+}
+
+#[test]
+fn a_forked_child_cannot_change_or_free_a_shared_buffer() {
+    in_each_rank(|_, _| {
+        let mut buffer = Some(SharedBuffer::<u8>::zeroed(50_000).unwrap());
+        let mut status = 0;
+        for writes in [true, false] {
+            let child = fork(|| match writes {
+                true => buffer.as_mut().unwrap().fill(9),
+                false => drop((buffer.take(), SharedBuffer::<u8>::zeroed(50_000).unwrap().fill(9))),
+            });
+            buffer.as_mut().unwrap()[0] = 1;
+            // SAFETY: it is our child.
+            assert_eq!(unsafe { libc::waitpid(child, &mut status, 0) }, child);
+            assert_eq!(status == 0, !writes);
+            assert_eq!(
+                buffer.as_ref().unwrap().iter().map(|&byte| usize::from(byte)).sum::<usize>(),
+                1
+            );
+        }
+    });
+    Job::new(1).run();
+}
+
+#[test]
+fn a_buffer_beyond_the_limit_on_file_size_is_ordinary_memory() {
+    with_each_rank(|comm| {
+        let limit = Rlimit { current: Some(9 << 20), maximum: Some(9 << 20) };
+        setrlimit(Resource::Fsize, limit).unwrap();
+        for count in [3_000_000, 100_000] {
+            check(&comm, &TestDevice::Shared, Case::new(Collective::AllReduce, 2, count, 1), 0);
+        }
+    });
+    Job::new(2).run();
 }
 
 #[test]

@@ -78,7 +78,8 @@ pub(crate) fn with<T>(
         None => None,
     };
     drop(held);
-    if shortcut.handle.load(SeqCst) == REMOVED {
+    // With the handle removed, no other thread holds it for long.
+    while shortcut.handle.load(SeqCst) == REMOVED {
         shortcut.free_if_removed();
     }
     outcome

@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
+use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 use rustix::process::{Resource, getrlimit};
 
@@ -55,10 +55,14 @@ impl Mapping {
         MmapOptions::new().offset(part.start as u64).len(part.len()).map_raw(&memory).map(Self)
     }
 
-    /// Frees the pages in every process that maps them. They read as zeros again.
-    pub fn discard(&self) {
-        // SAFETY: the mapping hands out only raw pointers, so no reference sees its bytes change.
-        let _ = unsafe { self.0.unchecked_advise(UncheckedAdvice::Remove) };
+    /// Memory that no other process can map.
+    pub fn private(bytes: usize) -> io::Result<Self> {
+        MmapMut::map_anon(bytes).map(|mapping| Self(mapping.into()))
+    }
+
+    /// A forked child will have nothing at its address, and so must not drop it.
+    pub fn keep_from_children(&self) -> io::Result<()> {
+        self.0.advise(Advice::DontFork)
     }
 
     pub fn bytes(&self) -> usize {

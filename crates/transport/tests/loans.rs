@@ -44,7 +44,7 @@ impl Pair {
         let [sender, receiver] =
             [(true, (out.0, back.1)), (false, (back.0, out.1))].map(|(first, ends)| {
                 let mut link = ShmLink::open(memory.as_fd(), first, LEN).unwrap();
-                link.allow_loans(Box::new(Channel { ends, can_map }), true);
+                link.allow_loans(Box::new(Channel { ends, can_map }), true).unwrap();
                 link
             });
         let (pages, rng) = (SharedPages::new(LEN).unwrap(), Rng::new(std::process::id().into()));

@@ -1,6 +1,7 @@
 //! Runs a communicator's collectives on host memory, in order.
 
 use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use allring_base::{Algorithm, CollectiveArgs, TrafficClass, log};
@@ -225,7 +226,14 @@ impl HostExecutor {
 
     #[inline(never)]
     fn drive(&mut self, info: &CommInfo, args: &CollectiveArgs, route: CallRoute) -> CallResult {
-        self.poll_to_the_end(info, args, route).inspect_err(|_| self.fail(info))
+        let outcome = catch_unwind(AssertUnwindSafe(|| self.poll_to_the_end(info, args, route)));
+        // Unwinding gives the buffers back to the program too.
+        let outcome = outcome.unwrap_or_else(|panic| {
+            info.cancel("panicked in a call");
+            self.fail(info);
+            resume_unwind(panic)
+        });
+        outcome.inspect_err(|_| self.fail(info))
     }
 
     /// Loops over the state machine, on the caller's thread.

@@ -82,6 +82,7 @@ impl FastCall {
             return Err(Cursor::default());
         }
         let plan = planner.plan(self.plan);
+        links.poll_segment(info);
         for (index, (step, hints)) in plan.schedule.steps.iter().zip(&plan.hints).enumerate() {
             try_step(args, step, hints, &self.reducer, links, &mut workspace.operands, info)
                 .ok_or(Cursor { step: index, tile: 0 })?;

@@ -50,7 +50,10 @@ impl HostPlan {
         receivers.sort_unstable();
         receivers.dedup();
         let lendable = collective.map(|collective| schedule.lendable(collective));
-        let is_networked = |&peer: &Rank| topology.transport(rank, peer) != Transport::Shm;
+        // The peer after the last rank is the aggregator.
+        let is_networked = |&peer: &Rank| {
+            peer == topology.size() || topology.transport(rank, peer) != Transport::Shm
+        };
         let only_receives = |step: &Step| step.receivers().next().is_none();
         let hints = steps.iter().enumerate().map(|(index, step)| {
             let later = steps[index..].windows(2).take_while(|pair| only_receives(&pair[0]));

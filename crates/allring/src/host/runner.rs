@@ -51,6 +51,7 @@ impl ScheduleRunner {
         let Self { planner, links, workspace } = self;
         let plan = planner.plan(task.plan);
         links.begin_poll();
+        links.poll_segment(info);
         if !task.connected {
             task.connected = true;
             for &peer in &plan.peers {

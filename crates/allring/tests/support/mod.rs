@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use allring::{Communicator, Error, Options};
 use allring_control::PortReservation;
 use allring_testkit::{Case, CheckedCall, Collective, Rng, TestDevice};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use tempfile::TempDir;
 
 const FOLDER: &str = "ALLRING_TEST_FOLDER";
@@ -206,7 +206,16 @@ impl Job {
     }
 
     pub(crate) fn await_flag(&self, flag: &str) {
-        eventually(flag, || self.path(flag).exists().then_some(()));
+        let is_running = |(_, child): &(usize, Child)| {
+            let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+            matches!(waitid(WaitId::Pid(Pid::from_child(child)), options), Ok(None))
+        };
+        eventually(flag, || {
+            let (any_running, is_set) =
+                (self.ranks.iter().any(is_running), self.path(flag).exists());
+            assert!(any_running || is_set, "every rank has ended without setting {flag}");
+            is_set.then_some(())
+        });
     }
 
     pub(crate) fn set_flag(&self, flag: &str) {

@@ -11,6 +11,7 @@ use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use allring_os::fork::{self, PerProcess};
 use allring_os::{Mapping, page_size, shared_memory};
+use rustix::fs::{FallocateFlags, fallocate, fstat};
 
 #[derive(Default)]
 struct Arena {
@@ -47,15 +48,55 @@ impl Arena {
         }
         free
     }
+
+    fn allocate(&mut self, bytes: usize) -> io::Result<Mapping> {
+        let start = self.find_room(bytes);
+        let (place, file_bytes) =
+            (start..start + bytes, self.bytes.max((start + bytes).next_power_of_two()));
+        let memory = match &mut self.memory {
+            Some(memory) => memory,
+            none => none.insert(shared_memory()?),
+        };
+        let mapped = Mapping::of_part(memory.as_fd(), file_bytes, place.clone());
+        // It may have grown even if the mapping has failed.
+        self.bytes = fstat(&*memory)?.st_size as usize;
+        let mapping = mapped?;
+        // A child's writes would reach this process, and any buffer that takes this one's place.
+        mapping.keep_from_children()?;
+        self.ends.insert(place.start, place.end);
+        self.places.insert(mapping.at(0).addr(), place);
+        BUFFERS.fetch_add(1, Relaxed);
+        Ok(mapping)
+    }
+
+    /// Frees the pages in every process that maps them. They read as zeros again.
+    fn free(&mut self, address: usize) {
+        let (Some(place), Some(memory)) = (self.places.remove(&address), &self.memory) else {
+            return;
+        };
+        let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        if fallocate(memory, hole, place.start as u64, place.len() as u64).is_ok() {
+            self.ends.remove(&place.start);
+        }
+        BUFFERS.fetch_sub(1, Relaxed);
+    }
 }
 
-/// One shared buffer. It starts as zeros, on a page boundary.
+/// One shared buffer. It starts as zeros, on a page boundary. A forked child does not have it.
 pub struct SharedPages {
-    mapping: Mapping,
+    /// `None` only during the drop.
+    mapping: Option<Mapping>,
+    start: *mut u8,
     generation: u32,
 }
 
+// SAFETY: the mapping belongs to no thread, and this hands out only raw pointers.
+unsafe impl Send for SharedPages {}
+// SAFETY: as above.
+unsafe impl Sync for SharedPages {}
+
 impl SharedPages {
+    /// Where the arena cannot grow, as under a limit on file size, the memory is ordinary.
     pub fn new(bytes: usize) -> io::Result<Self> {
         // The kernel would map any amount, and end the process once it had touched too much.
         let machine = rustix::system::sysinfo();
@@ -63,38 +104,23 @@ impl SharedPages {
         if bytes > most {
             return Err(io::ErrorKind::OutOfMemory.into());
         }
-        let (arena, bytes) = (&mut *arena_mut(), bytes.max(1).next_multiple_of(page_size()));
-        let start = arena.find_room(bytes);
-        let (place, file_bytes) =
-            (start..start + bytes, arena.bytes.max((start + bytes).next_power_of_two()));
-        let memory = match &mut arena.memory {
-            Some(memory) => memory,
-            none => none.insert(shared_memory()?),
-        };
-        let mapped = Mapping::of_part(memory.as_fd(), file_bytes, place.clone());
-        // It may have grown even if the mapping has failed.
-        arena.bytes = rustix::fs::fstat(&*memory)?.st_size as usize;
-        let mapping = mapped?;
-        arena.ends.insert(place.start, place.end);
-        arena.places.insert(mapping.at(0).addr(), place);
-        BUFFERS.fetch_add(1, Relaxed);
-        Ok(Self { mapping, generation: fork::generation() })
+        let bytes = bytes.max(1).next_multiple_of(page_size());
+        let mapping = arena_mut().allocate(bytes).or_else(|_| Mapping::private(bytes))?;
+        Ok(Self { start: mapping.at(0), mapping: Some(mapping), generation: fork::generation() })
     }
 
     #[inline]
     pub fn start(&self) -> *mut u8 {
-        self.mapping.at(0)
+        self.start
     }
 }
 
 impl Drop for SharedPages {
     fn drop(&mut self) {
-        // A forked child shares the pages with its parent, which still has the buffer.
-        if self.generation == fork::generation() {
-            self.mapping.discard();
-            let arena = &mut *arena_mut();
-            arena.places.remove(&self.start().addr()).map(|place| arena.ends.remove(&place.start));
-            BUFFERS.fetch_sub(1, Relaxed);
+        match self.generation == fork::generation() {
+            true => arena_mut().free(self.start.addr()),
+            // Something else may be at this address.
+            false => std::mem::forget(self.mapping.take()),
         }
     }
 }

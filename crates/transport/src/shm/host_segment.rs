@@ -2,7 +2,8 @@
 //! all the others, and the one doorbell on which it sleeps for any of them.
 //!
 //! First come the doorbells. Then each rank has a row of counts, of the messages that it has released on each ring,
-//! so that releasing writes only its own cache lines. The rings come last.
+//! so that releasing writes only its own cache lines. In the place of its own ring it says that it has joined. The
+//! rings come last.
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -73,13 +74,24 @@ impl HostSegment {
         Mapping::new(memory, SegmentLayout::new(members, limit).ring(members))
     }
 
-    pub fn new(mapping: Mapping, own: usize, members: usize, limit: usize) -> io::Result<Self> {
+    /// No rank may multicast until all have done this.
+    pub fn join(mapping: Mapping, own: usize, members: usize, limit: usize) -> io::Result<Self> {
         let layout = SegmentLayout::new(members, limit);
         if own >= members || mapping.bytes() != layout.ring(members) {
             let text = "the host's shared memory has the wrong size";
             return Err(io::Error::new(io::ErrorKind::InvalidData, text));
         }
-        Ok(Self { mapping: Arc::new(mapping), layout, own, sent: 0.into() })
+        let segment = Self { mapping: Arc::new(mapping), layout, own, sent: 0.into() };
+        segment.has_joined(own).store(1, Relaxed);
+        Ok(segment)
+    }
+
+    fn has_joined(&self, member: usize) -> &AtomicU32 {
+        &self.words()[self.layout.released(member, member) / 4]
+    }
+
+    pub fn have_all_joined(&self) -> bool {
+        (0..self.layout.members).all(|member| self.has_joined(member).load(Relaxed) != 0)
     }
 
     /// The doorbells, and then each rank's row.
@@ -106,7 +118,7 @@ impl HostSegment {
         let [cells, released, area] =
             [start, self.layout.released(self.own, writer), start + CELL_BYTES]
                 .map(|offset| self.mapping.at(offset));
-        // SAFETY: `new` has checked the mapping's size, and the offsets are aligned.
+        // SAFETY: `join` has checked the mapping's size, and the offsets are aligned.
         unsafe { MappedRing::new(cells, released, area) }
     }
 }

@@ -9,7 +9,6 @@
 //! has read. A pull fetches it from the sender's private memory, which also proves that the pid means that process.
 
 use std::collections::VecDeque;
-use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -98,14 +97,18 @@ pub(super) struct LoanMemory<'a> {
 }
 
 impl Loans {
-    pub(super) fn new(channel: Box<dyn ArenaChannel>, ours: &LoanFlags, pulls: bool) -> Self {
-        let value = RandomState::new().hash_one(0) | 1;
+    pub(super) fn new(
+        channel: Box<dyn ArenaChannel>,
+        ours: &LoanFlags,
+        pulls: bool,
+    ) -> io::Result<Self> {
+        let value = getrandom::u64()? | 1;
         let nonce = Box::new(AtomicU64::new(value));
         ours.nonce.store(value, Relaxed);
         ours.nonce_address.store(nonce.as_ptr() as u64, Relaxed);
         ours.pid.store(std::process::id(), Relaxed);
         ours.refused.store(if pulls { 0 } else { PULLED }, Relaxed);
-        Self {
+        Ok(Self {
             channel,
             nonce,
             lent: VecDeque::new(),
@@ -114,7 +117,7 @@ impl Loans {
             arenas_received: 0,
             pid_is_verified: false,
             awaits_copy: false,
-        }
+        })
     }
 
     #[inline]

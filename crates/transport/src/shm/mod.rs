@@ -92,15 +92,21 @@ impl ShmLink {
         })
     }
 
-    /// Lets it deliver the multicasts of the rank that is `peer` in the segment. Both ends must do so before any use.
-    pub fn join(&mut self, segment: &Arc<HostSegment>, peer: usize) {
-        self.multicasts = Some(MulticastReceiver::new(segment, peer));
+    /// Lets it deliver the multicasts of the rank that is `peer` in the segment. It must come before any `peek` that
+    /// follows this rank's joining, and before this rank's first multicast.
+    pub fn receive_multicasts(&mut self, segment: &Arc<HostSegment>, peer: usize) {
+        self.multicasts.get_or_insert_with(|| MulticastReceiver::new(segment, peer));
+    }
+
+    /// For when all ranks have joined the segment. Until the peer has done the same, a wake-up can be lost.
+    pub fn share_doorbells(&mut self, segment: &HostSegment, peer: usize) {
         [self.own_doorbell, self.peer_doorbell] = segment.doorbells(peer);
     }
 
     /// Both ends must do so before any use. Without `pulls` this end refuses [`Loan::Pulled`].
-    pub fn allow_loans(&mut self, channel: Box<dyn ArenaChannel>, pulls: bool) {
-        self.loans = Some(Loans::new(channel, &self.memory.flags(self.side).loans, pulls));
+    pub fn allow_loans(&mut self, channel: Box<dyn ArenaChannel>, pulls: bool) -> io::Result<()> {
+        self.loans = Some(Loans::new(channel, &self.memory.flags(self.side).loans, pulls)?);
+        Ok(())
     }
 
     #[inline]

@@ -59,24 +59,18 @@ impl Links {
         if slot.ended {
             return Ok(true);
         }
-        let is_local = !is_networked(info, peer, self.class);
-        if let Some(local) = self.local.as_mut().filter(|_| is_local)
-            && !local.poll(info)?
-        {
-            self.blocked_on.push((peer, Direction::Receive));
-            return Ok(false);
-        }
-        match slot.setup.get_or_insert_default().poll(
-            info,
-            peer,
-            self.class,
-            slot.gpu_slots.as_ref(),
-        ) {
-            Ok(Some(mut link)) => {
-                if let (OpenLink::SharedMemory(link), Some(local)) = (&mut link, &self.local) {
-                    local.attach(info, peer, link);
+        let setup = slot.setup.get_or_insert_default();
+        let opened =
+            setup.poll(info, peer, self.class, slot.gpu_slots.as_ref()).and_then(|mut link| {
+                if let (Some(OpenLink::SharedMemory(link)), Some(local)) = (&mut link, &self.local)
+                {
+                    local.attach(info, peer, link)?;
                 }
-                slot.link = Some(link);
+                Ok(link)
+            });
+        match opened {
+            Ok(link @ Some(_)) => {
+                slot.link = link;
                 return Ok(true);
             }
             Ok(None) => {}

@@ -1,7 +1,7 @@
 //! What only links in shared memory can do: multicasts and loans.
 
 use allring_base::{InternalError, Rank, Signature};
-use allring_transport::shm::{Loan, PullRoom, ShmLink};
+use allring_transport::shm::{Loan, MulticastSender, PullRoom, ShmLink};
 use allring_transport::{Direction, Link, Message};
 
 use super::Links;
@@ -31,16 +31,33 @@ impl Links {
         }
     }
 
-    /// Whether the host's ranks have a segment. It is known once a link to one of them is open.
+    /// Goes on with the set-up of the host's segment, until that is over.
     #[inline(always)]
-    pub(crate) fn can_multicast(&self) -> bool {
-        self.local.as_ref().is_some_and(|local| local.multicast.is_some())
+    pub(crate) fn poll_segment(&mut self, info: &CommInfo) {
+        if let Some(local) = self.local.as_mut().filter(|local| !local.is_settled()) {
+            let links =
+                self.slots.iter_mut().enumerate().filter_map(|(peer, slot)| match &mut slot.link {
+                    Some(OpenLink::SharedMemory(link)) => Some((peer, &mut **link)),
+                    _ => None,
+                });
+            local.poll(info, links);
+        }
+    }
+
+    #[inline(always)]
+    fn multicast(&mut self) -> Option<&mut MulticastSender> {
+        self.local.as_mut()?.multicast()
+    }
+
+    #[inline(always)]
+    pub(crate) fn can_multicast(&mut self) -> bool {
+        self.multicast().is_some()
     }
 
     /// Room for a message to all the other ranks of the host, if there is some.
     #[inline(always)]
     pub(crate) fn multicast_room(&mut self, len: usize) -> Option<*mut u8> {
-        self.local.as_mut()?.multicast.as_mut()?.reserve(len)
+        self.multicast()?.reserve(len)
     }
 
     /// As `reserve`, for such a message.
@@ -64,7 +81,7 @@ impl Links {
 
     #[inline(always)]
     pub(crate) fn commit_multicast(&mut self, signature: &Signature, len: usize) {
-        if let Some(multicast) = self.local.as_mut().and_then(|local| local.multicast.as_mut()) {
+        if let Some(multicast) = self.multicast() {
             multicast.commit(signature, len);
         }
     }
