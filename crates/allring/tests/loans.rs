@@ -90,7 +90,7 @@ fn forbid_pulls() {
 #[test]
 fn pulls_that_are_forbidden_at_any_time_become_copies() {
     with_each_rank(|comm| {
-        for round in 0..4 {
+        for round in 0..5 {
             if round == setting::<usize>("FORBIDDEN_FROM") && comm.rank() == 1 {
                 forbid_pulls();
             }
@@ -102,7 +102,7 @@ fn pulls_that_are_forbidden_at_any_time_become_copies() {
             }
         }
     });
-    for (size, from) in [(2, 0), (2, 2), (3, 1)] {
+    for (size, from) in [(2, 0), (2, 1), (3, 1), (3, 9)] {
         assert!(!Job::new(size).set("FORBIDDEN_FROM", from).run().concat().contains("WARN"));
     }
 }

@@ -14,6 +14,7 @@ use super::fast_path::{FastCall, FastCalls};
 use super::lending::Lending;
 use super::links::Links;
 use super::planner::Planner;
+use super::pull_trials::PullTrials;
 use super::runner::{ScheduleRunner, TaskProgress};
 use super::step::Workspace;
 use super::task::CollectiveTask;
@@ -43,6 +44,7 @@ pub(crate) struct HostExecutor {
     runner: ScheduleRunner,
     aggregation: Option<Box<Aggregation>>,
     fast_calls: FastCalls,
+    pull_trials: PullTrials,
     calls: u64,
     /// How many of the user's calls have succeeded.
     pub completed: u64,
@@ -59,6 +61,7 @@ impl HostExecutor {
             aggregation: Aggregation::new(info, CLASS, &mut planner),
             runner: ScheduleRunner { planner, links, workspace: Workspace::default() },
             fast_calls: FastCalls::default(),
+            pull_trials: PullTrials::default(),
             calls: 0,
             completed: 0,
             queue: VecDeque::new(),
@@ -142,7 +145,7 @@ impl HostExecutor {
             CallRoute::Planned(plan, from) => {
                 let task = self.runner.start(info, args, plan, from);
                 let mut task = task.map_err(|fault| info.group.revoke(fault))?;
-                task.lending = Lending::of(args, &self.runner.planner);
+                task.lending = Lending::new(args, &mut self.pull_trials, info);
                 Ok(ActiveCall::Planned(task))
             }
             CallRoute::Aggregated => {
@@ -154,7 +157,11 @@ impl HostExecutor {
     #[inline]
     fn poll(&mut self, info: &CommInfo, active: &mut ActiveCall) -> Result<TaskProgress, Cause> {
         let progress = match (active, &mut self.aggregation) {
-            (ActiveCall::Planned(task), _) => self.runner.poll(info, task),
+            (ActiveCall::Planned(task), _) => self.runner.poll(info, task).inspect(|&progress| {
+                if let (TaskProgress::Done, Some(trial)) = (progress, task.lending.trial) {
+                    self.pull_trials.record(trial);
+                }
+            }),
             (ActiveCall::Aggregated(all_reduce), Some(aggregation)) => {
                 all_reduce.poll(aggregation, &mut self.runner, info)
             }

@@ -78,7 +78,7 @@ impl FastCall {
         ScheduleRunner { planner, links, workspace }: &mut ScheduleRunner,
         info: &CommInfo,
     ) -> Result<(), Cursor> {
-        if Lending::of(args, planner) != Lending::default() {
+        if Lending::has_shared_buffers(args) {
             return Err(Cursor::default());
         }
         let plan = planner.plan(self.plan);

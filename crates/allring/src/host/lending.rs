@@ -1,64 +1,71 @@
 //! Which of a call's payloads the peers on this host read from its buffers, so that they are copied once or never.
 
+use std::ops::RangeInclusive;
+
 use allring_base::{CollectiveArgs, Operator};
 use allring_plan::Place;
 use allring_transport::shm::{Loan, arena_offset};
 
-use super::planner::Planner;
+use super::pull_trials::{PullTrials, Trial};
+use crate::comm_info::CommInfo;
 
 /// The sender of a loan waits for its release, which takes as long as copying this much.
 const MIN_MAPPED_BYTES: usize = 1 << 10;
 /// A smaller call gains more from the fast path.
 const MIN_CALL_BYTES: usize = 8 << 10;
-/// A smaller block and its copy in the link stay in the cores' own caches, where copying is cheaper than a system call.
-const MIN_PULLED_BYTES: usize = 128 << 10;
+/// A smaller block and its copy in the link stay in the cores' own caches, where copying is cheaper than a system
+/// call. A larger one would keep a call from being cancelled for too long.
+const PULLED_BYTES: RangeInclusive<usize> = 128 << 10..=16 << 20;
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Lending {
     /// Where the buffers are in the arena, if they are shared buffers.
     input: Option<usize>,
     output: Option<usize>,
-    /// Whether an ordinary input is worth pulling.
-    pub pulls: bool,
+    /// Whether any rank may have an ordinary input pulled, and whether this one does.
+    pub may_pull: bool,
+    is_pulled: bool,
+    pub trial: Option<Trial>,
+}
+
+#[inline(always)]
+fn shared(args: &CollectiveArgs) -> [Option<usize>; 2] {
+    if args.bytes < MIN_CALL_BYTES {
+        return [None; 2];
+    }
+    let element = args.data_type.size();
+    // A scaled input is not what is sent.
+    let input = arena_offset(args.input, args.lens[0] * element)
+        .filter(|_| args.operator != Operator::PreMulSum);
+    [input, arena_offset(args.output, args.lens[1] * element)]
 }
 
 impl Lending {
     #[inline(always)]
-    pub(super) fn of(args: &CollectiveArgs, planner: &Planner) -> Self {
-        if args.bytes < MIN_CALL_BYTES { Self::default() } else { Self::of_large(args, planner) }
+    pub(super) fn has_shared_buffers(args: &CollectiveArgs) -> bool {
+        shared(args) != [None; 2]
     }
 
-    fn of_large(args: &CollectiveArgs, planner: &Planner) -> Self {
-        let element = args.data_type.size();
-        let input = arena_offset(args.input, args.lens[0] * element);
-        Self {
-            // A scaled input is not what is sent.
-            input: input.filter(|_| args.operator != Operator::PreMulSum),
-            output: arena_offset(args.output, args.lens[1] * element),
-            // A pull saves a reduction nothing, since that reads a link's memory in place. With a root, one side is
-            // idle, and its copy comes free. And a pull cannot bypass the cache.
-            pulls: planner.pulls
-                && !args.collective.reduces()
-                && !args.collective.has_root()
-                && args.layout.longest() * element >= MIN_PULLED_BYTES
-                && args.bytes <= planner.streaming_from,
-        }
+    pub(super) fn new(args: &CollectiveArgs, trials: &mut PullTrials, info: &CommInfo) -> Self {
+        let ([input, output], block) =
+            (shared(args), args.layout.longest() * args.data_type.size());
+        // A pull saves a reduction nothing, since that reads a link's memory in place. With a root, one side is idle,
+        // and its copy comes free.
+        let may_pull = info.settings.single_copy
+            && !args.collective.reduces()
+            && !args.collective.has_root()
+            && PULLED_BYTES.contains(&block);
+        let (is_pulled, trial) = if may_pull { trials.choose(block) } else { (false, None) };
+        Self { input, output, may_pull, is_pulled, trial }
     }
 
-    /// For `bytes` at `offset` of the input or the output. `multicasts` says whether all the host's ranks need them.
+    /// For `bytes` at `offset` of the input or the output.
     #[inline]
-    pub(super) fn loan(
-        &self,
-        buffer: &Place,
-        offset: usize,
-        bytes: usize,
-        multicasts: bool,
-    ) -> Option<Loan> {
+    pub(super) fn loan(&self, buffer: &Place, offset: usize, bytes: usize) -> Option<Loan> {
         let is_input = *buffer == Place::Input;
         match if is_input { self.input } else { self.output } {
             Some(start) => (bytes >= MIN_MAPPED_BYTES).then_some(Loan::Mapped(start + offset)),
-            // For several peers, one copy into the host's segment is cheaper than pinning the pages for each.
-            None => (self.pulls && is_input && !multicasts && bytes > 0).then_some(Loan::Pulled),
+            None => (self.is_pulled && is_input && bytes > 0).then_some(Loan::Pulled),
         }
     }
 }

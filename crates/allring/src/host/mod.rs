@@ -10,6 +10,7 @@ mod link_setup;
 mod links;
 mod p2p;
 mod planner;
+mod pull_trials;
 mod runner;
 mod step;
 mod task;

@@ -27,8 +27,6 @@ pub(super) struct Planner {
     pub message_limit: usize,
     /// Outputs of this many bytes would push everything else out of the cache.
     pub streaming_from: usize,
-    /// Whether peers may pull from this rank's ordinary buffers.
-    pub pulls: bool,
 }
 
 /// Plan caches for each collective: one where order is free, and one where it is fixed, for each widening.
@@ -41,7 +39,6 @@ impl Planner {
         Self {
             topology,
             rank: info.rank(),
-            pulls: info.settings.single_copy,
             caches: std::iter::repeat_with(|| None).take(Collective::ALL.len() * KINDS).collect(),
             plans: Vec::new(),
             reproducible: info.settings.reproducible

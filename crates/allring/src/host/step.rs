@@ -104,7 +104,7 @@ impl Workspace {
             if let Place::Peer(peer) = source.place {
                 let expected = count * task.reducer.size(task.is_wide(source.form));
                 let message = match (&*step.blocks, &*step.sinks) {
-                    (&[block], [Place::Output]) if task.lending.pulls => {
+                    (&[block], [Place::Output]) if task.lending.may_pull => {
                         self.peek_into_output(task, (block, tile), &signature, peer, links, info)
                     }
                     _ => links.peek(info, peer),
@@ -190,7 +190,7 @@ impl Workspace {
                 Place::Input => (task.args.input, extent.input * element),
                 _ => (task.args.output.cast_const(), extent.output * element),
             };
-            let loan = task.lending.loan(buffer, offset, bytes, hints.multicasts)?;
+            let loan = task.lending.loan(buffer, offset, bytes)?;
             let accepted = step.receivers().filter(is_local).all(|peer| links.accepts(peer, loan));
             accepted.then_some(Delivery::Loans(loan, start.wrapping_add(offset)))
         });
