@@ -41,6 +41,7 @@ fn ranks_with_different_limits_agree_on_the_lowest() {
             .set("LOWEST", lowest)
             .set("CUDA_SIM_MULTIPROCESSORS", 16)
             .set("NCCL_MAX_CTAS", 24)
+            .set("NCCL_SOCKET_NTHREADS", 2)
             .set("NCCL_DEBUG", "INFO")
             .set("NCCL_DEBUG_SUBSYS", "TUNING")
             .run();
