@@ -31,7 +31,9 @@ def plain(markup: str) -> str:
 def promises(page: Path) -> Iterator[str]:
     markup = page.read_text().split('id="blanket-implementations"')[0]
     # The standard library answers for the methods of a slice, which come through `Deref`.
-    markup = re.sub(r'id="deref-methods-%5B.*?(?=id="trait-implementations")', "", markup, flags=re.S)
+    markup = re.sub(
+        r'id="deref-methods-%5B.*?(?=id="trait-implementations")', "", markup, flags=re.S
+    )
     if page.stem in BORROWED:
         markup = markup.split("</pre>")[0] + "</pre>"
     for declaration in DECLARATION.findall(markup):
