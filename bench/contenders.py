@@ -100,6 +100,8 @@ class Allring:
             "ALLRING_SINGLE_COPY": str(int(case.single_copy)),
             "ALLRING_TRANSPORT": case.transport,
             "NCCL_SOCKET_IFNAME": "lo",
+            # With a GPU, each call would wait for a stream, and ncclMemAlloc would give its memory.
+            "CUDA_VISIBLE_DEVICES": "",
         }
         output = output_of([f"{self.home}/mpi_bench", *case.arguments()], os.environ | variables)
         return list(map(float, output.split()))

@@ -62,14 +62,18 @@ macro_rules! float_lanes {
 float_lanes!(f32 as u32, f64 as u64);
 
 pub(crate) trait Combine<L> {
+    const IS_SUM: bool = false;
+
     fn combine(left: L, right: L) -> L;
 }
 
 macro_rules! operators {
-    ($($name:ident<$bound:path> = $function:expr;)*) => {$(
+    ($($name:ident<$bound:path> = $function:expr $(, $extra:item)?;)*) => {$(
         pub(crate) struct $name;
 
         impl<L: $bound> Combine<L> for $name {
+            $($extra)?
+
             #[inline(always)]
             fn combine(left: L, right: L) -> L { $function(left, right) }
         }
@@ -77,7 +81,7 @@ macro_rules! operators {
 }
 
 operators! {
-    Sum<Accumulate> = L::add;
+    Sum<Accumulate> = L::add, const IS_SUM: bool = true;;
     Prod<Accumulate> = L::multiply;
     Min<Accumulate> = L::minimum;
     Max<Accumulate> = L::maximum;

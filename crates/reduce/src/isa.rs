@@ -1,7 +1,7 @@
 //! The instruction sets for which every loop is compiled.
 
 use crate::codec::{Codec, F16, SimdBatch, map};
-use crate::kernels::{BinaryLoop, UnaryLoop};
+use crate::kernels::{CombineLoop, UnaryLoop};
 
 /// An instruction set that this processor supports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,11 +51,10 @@ impl InstructionSet {
 }
 
 /// Every method is unsafe because the processor must support the set; the loops also have the
-/// requirements of [`BinaryLoop::run`] and [`UnaryLoop::run`].
+/// requirements of [`CombineLoop::run`] and [`UnaryLoop::run`].
 pub(crate) trait Isa {
-    unsafe fn binary<L: BinaryLoop>(
-        left: *const u8,
-        right: *const u8,
+    unsafe fn combine<L: CombineLoop, const N: usize>(
+        sources: [*const u8; N],
         to: *mut u8,
         copy: *mut u8,
         count: usize,
@@ -83,9 +82,9 @@ pub(crate) trait Isa {
 macro_rules! loops {
     ($(#[$features:meta])?) => {
         $(#[$features])?
-        unsafe fn binary<L: BinaryLoop>(left: *const u8, right: *const u8, to: *mut u8, copy: *mut u8, count: usize) {
+        unsafe fn combine<L: CombineLoop, const N: usize>(sources: [*const u8; N], to: *mut u8, copy: *mut u8, count: usize) {
             // SAFETY: the caller's requirements are the same.
-            unsafe { L::run::<Self>(left, right, to, copy, count) }
+            unsafe { L::run::<Self, N>(sources, to, copy, count) }
         }
 
         $(#[$features])?
@@ -107,7 +106,7 @@ pub(crate) mod x86 {
     use std::arch::x86_64::*;
     use std::mem::transmute;
 
-    use super::{BinaryLoop, Isa, SimdBatch, UnaryLoop, map};
+    use super::{CombineLoop, Isa, SimdBatch, UnaryLoop, map};
     use crate::arithmetic::Accumulate;
 
     /// Converts a batch as `$count` pairs of `$half` and `$single` registers.

@@ -9,14 +9,14 @@ use crate::codec::{Bf16, Codec, F8E4M3, F8E5M2, F16, LANES, Plain, SimdBatch, ma
 use crate::isa::{InstructionSet, Isa, IsaLevel, Portable};
 use crate::streaming::{AHEAD, LINE, prefetch};
 
-pub(crate) trait BinaryLoop {
+/// Combines two sources, or four as two pairs.
+pub(crate) trait CombineLoop {
     /// # Safety
     /// The processor must support `I`, and each pointer must be valid for `count` elements, at any
     /// alignment. `to` may equal a source whose elements have its size, and must not otherwise overlap.
     /// `copy` is null, or gets the result too and overlaps nothing.
-    unsafe fn run<I: Isa>(
-        left: *const u8,
-        right: *const u8,
+    unsafe fn run<I: Isa, const N: usize>(
+        sources: [*const u8; N],
         to: *mut u8,
         copy: *mut u8,
         count: usize,
@@ -25,7 +25,7 @@ pub(crate) trait BinaryLoop {
 
 pub(crate) trait UnaryLoop {
     /// # Safety
-    /// As for [`BinaryLoop::run`].
+    /// As for [`CombineLoop::run`].
     unsafe fn run<I: Isa>(from: *const u8, to: *mut u8, count: usize, argument: u64);
 }
 
@@ -65,28 +65,26 @@ fn prefetch_ahead<C: Codec, const N: usize>(arrays: [*const u8; N], index: usize
 struct Zip<From, To, O, const STREAM: bool = false>(PhantomData<(From, To, O)>);
 
 impl<From: Codec, To: Codec<Wide = From::Wide>, O: Combine<From::Wide>, const STREAM: bool>
-    BinaryLoop for Zip<From, To, O, STREAM>
+    CombineLoop for Zip<From, To, O, STREAM>
 {
     #[inline(always)]
-    unsafe fn run<I: Isa>(
-        left: *const u8,
-        right: *const u8,
+    unsafe fn run<I: Isa, const N: usize>(
+        sources: [*const u8; N],
         to: *mut u8,
         copy: *mut u8,
         count: usize,
     ) {
         let mut index = 0;
         while index + LANES <= count {
-            prefetch_ahead::<From, _>([left, right], index, count);
+            prefetch_ahead::<From, _>(sources, index, count);
             if !STREAM {
                 prefetch_ahead::<To, _>([to.cast_const()], index, count);
             }
             // SAFETY: the batch is within `count`, and is read whole before it is written.
             unsafe {
-                let mut result = From::widen_batch::<I>(load::<From, SimdBatch<_>>(left, index));
-                let other = From::widen_batch::<I>(load::<From, SimdBatch<_>>(right, index));
-                for lane in 0..LANES {
-                    result[lane] = O::combine(result[lane], other[lane]);
+                let mut result = combine_pair::<I, From, O>(sources[0], sources[1], index);
+                if let [_, _, left, right] = sources[..] {
+                    result = zip::<_, O>(result, combine_pair::<I, From, O>(left, right, index));
                 }
                 let result = To::narrow_batch::<I>(result);
                 match STREAM {
@@ -100,16 +98,45 @@ impl<From: Codec, To: Codec<Wide = From::Wide>, O: Combine<From::Wide>, const ST
             index += LANES;
         }
         for index in index..index + count % LANES {
+            // Vectorising this would cost the smallest calls a check for overlap.
+            std::hint::black_box(());
             // SAFETY: the element is within `count`.
             unsafe {
-                let (left, right) = (load::<From, _>(left, index), load::<From, _>(right, index));
-                let result = To::narrow(O::combine(From::widen(left), From::widen(right)));
+                let value = |source: usize| From::widen(load::<From, _>(sources[source], index));
+                let mut result = O::combine(value(0), value(1));
+                if N == 4 {
+                    result = O::combine(result, O::combine(value(2), value(3)));
+                }
+                let result = To::narrow(result);
                 store::<To, _>(to, index, result);
                 if !copy.is_null() {
                     store::<To, _>(copy, index, result);
                 }
             }
         }
+    }
+}
+
+#[inline(always)]
+fn zip<L: Copy, O: Combine<L>>(mut left: SimdBatch<L>, right: SimdBatch<L>) -> SimdBatch<L> {
+    for lane in 0..LANES {
+        left[lane] = O::combine(left[lane], right[lane]);
+    }
+    left
+}
+
+/// # Safety
+/// The processor must support `I`, and both arrays must have a batch at `index`.
+#[inline(always)]
+unsafe fn combine_pair<I: Isa, C: Codec, O: Combine<C::Wide>>(
+    left: *const u8,
+    right: *const u8,
+    index: usize,
+) -> SimdBatch<C::Wide> {
+    // SAFETY: the caller's requirements are the same.
+    unsafe {
+        let left = C::widen_batch::<I>(load::<C, _>(left, index));
+        zip::<_, O>(left, C::widen_batch::<I>(load::<C, _>(right, index)))
     }
 }
 
@@ -155,14 +182,16 @@ impl<From: Codec, To: Codec<Wide = From::Wide>, const ACTION: u8> UnaryLoop
     }
 }
 
-type Binary = unsafe fn(*const u8, *const u8, *mut u8, *mut u8, usize);
+type Combiner<const N: usize> = unsafe fn([*const u8; N], *mut u8, *mut u8, usize);
 pub(crate) type Unary = unsafe fn(*const u8, *mut u8, usize, u64);
 
 pub(crate) struct Kernels {
     /// By whether the sources are accumulators, then whether the result is.
-    pub combine: [[Binary; 2]; 2],
+    pub combine: [[Combiner<2>; 2]; 2],
+    /// From elements, by whether the result is accumulators. Only sums are common enough to have it.
+    pub combine_four: Option<[Combiner<4>; 2]>,
     /// Elements to elements, past the cache.
-    pub combine_streaming: Binary,
+    pub combine_streaming: Combiner<2>,
     pub widen: Unary,
     pub widen_and_scale: Unary,
     pub narrow: Unary,
@@ -173,13 +202,20 @@ fn table<I: Isa, C: Codec, O: Combine<C::Wide>>() -> &'static Kernels {
     &const {
         Kernels {
             combine: [
-                [I::binary::<Zip<C, C, O>>, I::binary::<Zip<C, Plain<C::Wide>, O>>],
+                [I::combine::<Zip<C, C, O>, _>, I::combine::<Zip<C, Plain<C::Wide>, O>, _>],
                 [
-                    I::binary::<Zip<Plain<C::Wide>, C, O>>,
-                    I::binary::<Zip<Plain<C::Wide>, Plain<C::Wide>, O>>,
+                    I::combine::<Zip<Plain<C::Wide>, C, O>, _>,
+                    I::combine::<Zip<Plain<C::Wide>, Plain<C::Wide>, O>, _>,
                 ],
             ],
-            combine_streaming: I::binary::<Zip<C, C, O, true>>,
+            combine_four: match O::IS_SUM {
+                true => Some([
+                    I::combine::<Zip<C, C, O>, _>,
+                    I::combine::<Zip<C, Plain<C::Wide>, O>, _>,
+                ]),
+                false => None,
+            },
+            combine_streaming: I::combine::<Zip<C, C, O, true>, _>,
             widen: I::unary::<Map<C, Plain<C::Wide>, CONVERT>>,
             widen_and_scale: I::unary::<Map<C, Plain<C::Wide>, SCALE>>,
             narrow: I::unary::<Map<Plain<C::Wide>, C, CONVERT>>,

@@ -118,8 +118,7 @@ impl Reducer {
             // SAFETY: the rest of each range starts `skip` bytes in, where the target is aligned.
             unsafe {
                 (self.kernels.combine_streaming)(
-                    left.data.add(skip),
-                    right.data.add(skip),
+                    [left.data.add(skip), right.data.add(skip)],
                     target.data.add(skip),
                     target.copy_at(skip),
                     count - cached,
@@ -128,7 +127,7 @@ impl Reducer {
             streaming::fence();
         }
         // SAFETY: the caller's requirements are the same.
-        unsafe { combine(left.data, right.data, target.data, target.copy, cached) }
+        unsafe { combine([left.data, right.data], target.data, target.copy, cached) }
     }
 
     fn divides(&self, target: Target) -> bool {
@@ -148,18 +147,16 @@ impl Reducer {
             let to = target.data.wrapping_add(start * target_size);
             // Strips end on the target's cache lines.
             let len = (per_strip - to.addr() % streaming::LINE / target_size).min(count - start);
-            let data = match target.copy_at(start * target_size) {
-                copy if !copy.is_null() => copy,
-                _ if target.streaming => staging,
-                _ => to,
+            let copy = target.copy_at(start * target_size);
+            let (data, copy) = match target.streaming {
+                true => (if copy.is_null() { staging } else { copy }, std::ptr::null_mut()),
+                false => (to, copy),
             };
             // SAFETY: the strip is within `count` and fits each of `strips`; the fence follows.
             unsafe {
-                self.reduce_strip(operands, start, len, strips, Target { data, ..target });
+                self.reduce_strip(operands, start, len, strips, Target { data, copy, ..target });
                 if target.streaming {
                     streaming::copy_unfenced(data, to, len * target_size);
-                } else if data != to {
-                    to.copy_from_nonoverlapping(data, len * target_size);
                 }
             }
             start += len;
@@ -174,7 +171,6 @@ impl Reducer {
     ///
     /// # Safety
     /// As for [`Self::reduce`], and `strips` must hold `STACK` strips that fit `len` accumulators.
-    /// The target's copy is not written.
     #[inline(always)]
     unsafe fn reduce_strip(
         &self,
@@ -188,7 +184,7 @@ impl Reducer {
         let strip = |depth: usize| strips.wrapping_add(depth).cast::<u8>();
         let has_accumulator = self.size(true) != self.size(false);
         let mut stack = [(std::ptr::null(), false); STACK];
-        let mut depth = 0;
+        let (mut depth, mut rest) = (0, operands);
         // Moves a value that is still an operand's elements into its strip, as accumulators.
         let widened = |(data, wide): (*const u8, bool), depth| {
             if wide || !has_accumulator {
@@ -198,36 +194,48 @@ impl Reducer {
             unsafe { (kernels.widen)(data, strip(depth), len, 0) };
             strip(depth).cast_const()
         };
-        for (index, operand) in operands.iter().enumerate() {
+        // Where a value goes, unless it is the last.
+        let place = |is_last: bool, depth| match is_last && !self.divides(target) {
+            true => (target.data, target.copy, target.wide),
+            false => (strip(depth), std::ptr::null_mut(), true),
+        };
+        while let [operand, others @ ..] = rest {
             let wide = operand.encoding == Encoding::Accumulator;
-            let data = operand.data.wrapping_add(start * self.size(wide));
-            stack[depth] = (data, wide);
-            if operand.encoding == Encoding::Unscaled {
+            let at_start = |operand: &Operand| operand.data.wrapping_add(start * self.size(wide));
+            let mut merges = operand.merges;
+            if let (Some(combine), Some((four, others))) =
+                (kernels.combine_four, rest.split_first_chunk())
+                && are_two_pairs(four)
+            {
+                (merges, rest) = (four[3].merges - 2, others);
+                let (to, copy, to_wide) = place(merges == 0 && rest.is_empty(), depth);
+                // SAFETY: all hold `len` values, and `to` can only equal a source of its size.
+                unsafe {
+                    combine[usize::from(to_wide)](four.each_ref().map(at_start), to, copy, len)
+                };
+                if to == target.data {
+                    return;
+                }
+                stack[depth] = (to, true);
+            } else if operand.encoding == Encoding::Unscaled {
                 let scalar = u64::from_ne_bytes(self.scalar);
                 // SAFETY: as in `widened`.
-                unsafe { (kernels.widen_and_scale)(data, strip(depth), len, scalar) };
-                stack[depth] = (strip(depth), true);
+                unsafe { (kernels.widen_and_scale)(at_start(operand), strip(depth), len, scalar) };
+                (stack[depth], rest) = ((strip(depth).cast_const(), true), others);
+            } else {
+                (stack[depth], rest) = ((at_start(operand), wide), others);
             }
-            for remaining in (0..operand.merges).rev() {
+            for remaining in (0..merges).rev() {
                 let (left, right) = (stack[depth - 1], stack[depth]);
                 let wide = left.1 || right.1;
                 let left = if wide { widened(left, depth - 1) } else { left.0 };
                 let right = if wide { widened(right, depth) } else { right.0 };
                 depth -= 1;
-                let last = remaining == 0 && index + 1 == operands.len() && !self.divides(target);
-                let (to, to_wide) =
-                    if last { (target.data, target.wide) } else { (strip(depth), true) };
-                // SAFETY: all three hold `len` values, and `to` can only equal a source of its size.
-                unsafe {
-                    kernels.combine[usize::from(wide)][usize::from(to_wide)](
-                        left,
-                        right,
-                        to,
-                        std::ptr::null_mut(),
-                        len,
-                    )
-                };
-                if last {
+                let (to, copy, to_wide) = place(remaining == 0 && rest.is_empty(), depth);
+                let combine = kernels.combine[usize::from(wide)][usize::from(to_wide)];
+                // SAFETY: as above.
+                unsafe { combine([left, right], to, copy, len) };
+                if to == target.data {
                     return;
                 }
                 stack[depth] = (to, true);
@@ -244,6 +252,15 @@ impl Reducer {
                 }
                 false => (kernels.narrow)(result, target.data, len, 0),
             }
+            if !target.copy.is_null() {
+                target.copy.copy_from_nonoverlapping(target.data, len * self.size(target.wide));
+            }
         }
     }
+}
+
+#[inline(always)]
+fn are_two_pairs(operands: &[Operand; 4]) -> bool {
+    matches!(operands.map(|operand| operand.merges), [0, 1, 0, 2..=u8::MAX])
+        && operands.iter().all(|operand| operand.encoding == Encoding::Element)
 }
