@@ -1,4 +1,4 @@
-//! Multicasts and loans from a peer that overwrites words of the link or of the host's segment. Every payload that
+//! Multicasts and references from a peer that overwrites words of the link or of the host's segment. Every payload that
 //! arrives must be readable.
 #![no_main]
 
@@ -9,7 +9,7 @@ use std::os::unix::fs::FileExt;
 use allring_base::Signature;
 use allring_os::{Mapping, shared_memory};
 use allring_transport::Link;
-use allring_transport::shm::{ArenaChannel, HostSegment, Loan, MulticastSender, ShmLink};
+use allring_transport::shm::{ArenaChannel, BufferRef, HostSegment, MulticastSender, ShmLink};
 use arbitrary::Arbitrary;
 
 const LIMIT: usize = 1000;
@@ -18,7 +18,7 @@ const LIMIT: usize = 1000;
 enum SegmentStep {
     Send { len: u16 },
     Multicast { len: u16 },
-    Lend { offset: u16, len: u16 },
+    SendReference { offset: u16, len: u16 },
     Flush,
     Receive,
     Overwrite { in_segment: bool, line: u8, word: u8, value: u32 },
@@ -44,7 +44,7 @@ libfuzzer_sys::fuzz_target!(|steps: Vec<SegmentStep>| {
         let mut link = ShmLink::open(files[0].as_fd(), rank == 0, LIMIT).unwrap();
         link.receive_multicasts(multicast.segment(), 1 - rank);
         // A pull would read from whichever process a damaged pid means.
-        link.allow_loans(Box::new(SmallArenas), false).unwrap();
+        link.allow_references(Box::new(SmallArenas), false).unwrap();
         (link, multicast)
     });
     let within_limit = |len: u16| usize::from(len) % (LIMIT + 1);
@@ -58,10 +58,19 @@ libfuzzer_sys::fuzz_target!(|steps: Vec<SegmentStep>| {
             SegmentStep::Multicast { len } if multicast.reserve(within_limit(len)).is_some() => {
                 multicast.commit(&signature, within_limit(len))
             }
-            SegmentStep::Lend { offset, len } if matches!(sender.reserve(0), Ok(Some(_))) => {
-                let loan = Loan::Mapped(offset.into());
+            SegmentStep::SendReference { offset, len }
+                if matches!(sender.reserve(0), Ok(Some(_))) =>
+            {
+                let reference = BufferRef::Mapped(offset.into());
                 // SAFETY: the payload outlives the link.
-                unsafe { sender.lend(&signature, loan, payload.as_ptr(), within_limit(len)) }
+                unsafe {
+                    sender.send_reference(
+                        &signature,
+                        reference,
+                        payload.as_ptr(),
+                        within_limit(len),
+                    )
+                }
             }
             SegmentStep::Flush => drop(sender.flush()),
             SegmentStep::Receive => {

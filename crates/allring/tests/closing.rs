@@ -81,7 +81,7 @@ fn a_broadcast_that_nobody_waited_for_reaches_ranks_that_come_after_the_exit() {
     run_with_rank_0_first(3);
 }
 
-/// The earlier calls put the host's segment to use, so that the root multicasts, or lends a shared buffer.
+/// The earlier calls put the host's segment to use, so that the root multicasts, or sends a reference.
 #[test]
 fn a_later_broadcast_from_either_kind_of_buffer_reaches_ranks_that_come_after_the_exit() {
     with_each_rank(|comm| {

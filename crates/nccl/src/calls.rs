@@ -10,8 +10,8 @@ use allring_cuda::{Gpu, StreamCopy, is_pageable};
 use crate::config::CallConfig;
 use crate::group::{self, DeferredCall, HostStream};
 use crate::handle::{self, NcclComm, NcclHandle};
+use crate::handle_cache;
 use crate::operators::{built_in_operator, built_in_type, data_type, operator};
-use crate::shortcut;
 use crate::status::{ApiResult, NcclError, index};
 
 struct CallArguments {
@@ -80,7 +80,7 @@ impl CallArguments {
         }
         let (data_type, op) = (built_in_type(self.data_type)?, built_in_operator(self.operator)?);
         let caller = allring_pystack::caller_without_gil();
-        shortcut::with(
+        handle_cache::with(
             self.handle,
             #[inline(always)]
             |comm| {

@@ -12,7 +12,7 @@ use allring_base::lock;
 use allring_os::fork::PerProcess;
 
 use crate::config::ParsedConfig;
-use crate::shortcut;
+use crate::handle_cache;
 use crate::status::{ApiResult, ApiStatus, NcclError};
 
 pub(crate) type NcclHandle = usize;
@@ -142,7 +142,7 @@ pub(crate) fn register(nccl_comm: &Arc<NcclComm>) -> NcclHandle {
         .write()
         .unwrap_or_else(PoisonError::into_inner)
         .insert(handle, Arc::clone(nccl_comm));
-    shortcut::add(handle, nccl_comm);
+    handle_cache::add(handle, nccl_comm);
     handle
 }
 
@@ -176,5 +176,5 @@ pub(crate) fn remove(handle: NcclHandle) -> Result<Arc<NcclComm>, NcclError> {
         return Ok(NcclComm::new(None, ParsedConfig::DEFAULT));
     }
     let removed = nccl_comms.write().unwrap_or_else(PoisonError::into_inner).remove(&handle);
-    removed.inspect(|_| shortcut::remove(handle)).ok_or_else(|| unknown(handle))
+    removed.inspect(|_| handle_cache::remove(handle)).ok_or_else(|| unknown(handle))
 }

@@ -162,7 +162,7 @@ impl Schedule {
     ///
     /// A result does, if nothing else is written there. An input does if its block's output gets only a result, and
     /// there is no other way for the input to reach that: the one receiver has then read it before the result exists.
-    pub fn lendable(&self, collective: Collective) -> Vec<Option<Place>> {
+    pub fn zero_copy_sources(&self, collective: Collective) -> Vec<Option<Place>> {
         #[derive(Default)]
         struct Uses {
             input_reads: usize,
@@ -179,7 +179,7 @@ impl Schedule {
                 uses.keeps_partial |= writes && step.form != Form::Finished;
             }
         }
-        let lendable = |step: &Step| {
+        let zero_copy_sources = |step: &Step| {
             let [block] = *step.blocks else { return None };
             let (uses, only) =
                 (&blocks[&block], |place| matches!(&step.sources[..], [s] if s.place == place));
@@ -193,7 +193,7 @@ impl Schedule {
             (in_output && step.form == Form::Finished && uses.output_writes == 1)
                 .then_some(Place::Output)
         };
-        self.steps.iter().map(|step| step.receivers().next().and(lendable(step))).collect()
+        self.steps.iter().map(|step| step.receivers().next().and(zero_copy_sources(step))).collect()
     }
 
     pub fn reads_output(&self) -> bool {

@@ -29,14 +29,18 @@ fn in_hosts_of(size: usize, ranks: usize) -> Topology {
 }
 
 #[test]
-fn an_input_is_lent_only_if_its_rank_cannot_overwrite_it_before_the_receiver_has_read_it() {
-    let lent = |algorithm| {
+fn an_input_is_sent_by_reference_only_if_its_rank_cannot_overwrite_it_before_the_receiver_has_read_it()
+ {
+    let sources = |algorithm| {
         let schedules = all_ranks(ORDERED_SUM, algorithm, &in_hosts_of(4, 4)).unwrap();
-        Vec::from_iter(schedules[1].lendable(Collective::AllReduce).into_iter().flatten())
+        Vec::from_iter(schedules[1].zero_copy_sources(Collective::AllReduce).into_iter().flatten())
     };
-    assert_eq!(lent(Algorithm::Direct), [Place::Input, Place::Input, Place::Input, Place::Output]);
-    assert_eq!(lent(Algorithm::OneShot), []);
-    assert_eq!(lent(Algorithm::Doubling), []);
+    assert_eq!(
+        sources(Algorithm::Direct),
+        [Place::Input, Place::Input, Place::Input, Place::Output]
+    );
+    assert_eq!(sources(Algorithm::OneShot), []);
+    assert_eq!(sources(Algorithm::Doubling), []);
 }
 
 /// One host; hosts of three; ranks dealt round four hosts; and uneven, scrambled hosts.

@@ -11,13 +11,13 @@ use allring_transport::{Interest, Waiter};
 
 use super::aggregation::{Aggregation, SwitchAllReduce};
 use super::fast_path::{FastCall, FastCalls};
-use super::lending::Lending;
 use super::links::Links;
 use super::planner::Planner;
 use super::pull_trials::PullTrials;
 use super::runner::{ScheduleRunner, TaskProgress};
 use super::step::Workspace;
 use super::task::CollectiveTask;
+use super::zero_copy::ZeroCopy;
 use crate::Outcome;
 use crate::comm_info::CommInfo;
 use crate::completion::{CallResult, Completion, Finished};
@@ -145,7 +145,7 @@ impl HostExecutor {
             CallRoute::Planned(plan, from) => {
                 let task = self.runner.start(info, args, plan, from);
                 let mut task = task.map_err(|fault| info.group.revoke(fault))?;
-                task.lending = Lending::new(args, &mut self.pull_trials, info);
+                task.zero_copy = ZeroCopy::new(args, &mut self.pull_trials, info);
                 Ok(ActiveCall::Planned(task))
             }
             CallRoute::Aggregated => {
@@ -158,7 +158,7 @@ impl HostExecutor {
     fn poll(&mut self, info: &CommInfo, active: &mut ActiveCall) -> Result<TaskProgress, Cause> {
         let progress = match (active, &mut self.aggregation) {
             (ActiveCall::Planned(task), _) => self.runner.poll(info, task).inspect(|&progress| {
-                if let (TaskProgress::Done, Some(trial)) = (progress, task.lending.trial) {
+                if let (TaskProgress::Done, Some(trial)) = (progress, task.zero_copy.trial) {
                     self.pull_trials.record(trial);
                 }
             }),
@@ -226,7 +226,7 @@ impl HostExecutor {
     /// A failed call has revoked the communicator, which may be kept for long after.
     #[cold]
     fn fail(&mut self, info: &CommInfo) {
-        self.runner.links.withdraw_loans();
+        self.runner.links.withdraw_references();
         info.group.call_log().end_collective(CLASS, None);
         self.aggregation.iter_mut().for_each(|aggregation| aggregation.close());
     }

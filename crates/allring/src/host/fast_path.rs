@@ -1,6 +1,6 @@
 //! The fast path for a call that fits one tile and needs no partial results, where setting up a
 //! `CollectiveTask` would cost more than moving the data. It sends the same messages as a task, and falls back
-//! to one as soon as a message is late, lent or unexpected, so it needs no waiting or error handling of its own.
+//! to one as soon as a message is late, a reference or unexpected, so it needs no waiting or error handling of its own.
 
 use std::ptr;
 
@@ -9,10 +9,10 @@ use allring_plan::{Cursor, Place, Step};
 use allring_reduce::{Encoding, Operand, Reducer, Target};
 
 use super::host_plan::StepHints;
-use super::lending::Lending;
 use super::links::Links;
 use super::planner::Planner;
 use super::runner::ScheduleRunner;
+use super::zero_copy::ZeroCopy;
 use crate::comm_info::CommInfo;
 
 /// What the fast path needs for all calls of one signature.
@@ -78,7 +78,7 @@ impl FastCall {
         ScheduleRunner { planner, links, workspace }: &mut ScheduleRunner,
         info: &CommInfo,
     ) -> Result<(), Cursor> {
-        if Lending::has_shared_buffers(args) {
+        if ZeroCopy::has_shared_buffers(args) {
             return Err(Cursor::default());
         }
         let plan = planner.plan(self.plan);

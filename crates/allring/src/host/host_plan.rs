@@ -26,11 +26,11 @@ pub(super) struct StepHints {
     /// Whether it sends one piece to all the other ranks of this host.
     pub multicasts: bool,
     pub receivers: Vec<Rank>,
-    /// Those that neither a multicast nor a loan reaches.
+    /// Those that neither a multicast nor a reference reaches.
     pub networked_receivers: Vec<Rank>,
     pub writes_output: bool,
     /// The buffer from which its receivers can read its piece.
-    pub lends: Option<Place>,
+    pub zero_copy_source: Option<Place>,
     /// The peers whose messages this step and the next few take, before anything more is sent.
     pub awaited: Vec<Rank>,
     /// Whether the step before it awaits them too.
@@ -38,7 +38,7 @@ pub(super) struct StepHints {
 }
 
 impl HostPlan {
-    /// Nothing is lent unless the schedule is a whole `collective`.
+    /// Nothing is sent by reference unless the schedule is a whole `collective`.
     pub(super) fn new(
         algorithm: Algorithm,
         schedule: Schedule,
@@ -49,7 +49,7 @@ impl HostPlan {
         let mut receivers: Vec<_> = steps.iter().flat_map(|step| step.receivers()).collect();
         receivers.sort_unstable();
         receivers.dedup();
-        let lendable = collective.map(|collective| schedule.lendable(collective));
+        let zero_copy_sources = collective.map(|collective| schedule.zero_copy_sources(collective));
         // The peer after the last rank is the aggregator.
         let is_networked = |&peer: &Rank| {
             peer == topology.size() || topology.transport(rank, peer) != Transport::Shm
@@ -64,10 +64,10 @@ impl HostPlan {
                 receivers: step.receivers().collect(),
                 networked_receivers: step.receivers().filter(is_networked).collect(),
                 writes_output: step.sinks.contains(&Place::Output),
-                lends: lendable
+                zero_copy_source: zero_copy_sources
                     .as_ref()
                     .filter(|_| !step.receivers().all(|peer| is_networked(&peer)))
-                    .and_then(|lendable| lendable[index].clone()),
+                    .and_then(|zero_copy_sources| zero_copy_sources[index].clone()),
                 awaited: if receives(step) {
                     step.senders().chain(later).collect()
                 } else {

@@ -13,7 +13,7 @@ use allring_transport::{GpuSlots, Link, LoopbackLink, RouteSearch, StripedLink, 
 
 use crate::comm_info::CommInfo;
 
-/// A link in shared memory can also carry multicasts and loans.
+/// A link in shared memory can also carry multicasts and references.
 pub(super) enum OpenLink {
     SharedMemory(Box<ShmLink>),
     Other(Box<dyn Link>),

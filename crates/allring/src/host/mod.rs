@@ -5,7 +5,6 @@ mod executor;
 mod fast_path;
 mod gpu_planner;
 mod host_plan;
-mod lending;
 mod link_setup;
 mod links;
 mod p2p;
@@ -14,6 +13,7 @@ mod pull_trials;
 mod runner;
 mod step;
 mod task;
+mod zero_copy;
 
 pub(crate) use aggregation::GpuAggregation;
 pub(crate) use executor::HostExecutor;

@@ -69,7 +69,7 @@ impl ScheduleRunner {
             // A pull would go to the wrong place.
             if hints.awaited.len() > 1
                 && (taken == 0 || !hints.continues_wait)
-                && !task.lending.may_pull
+                && !task.zero_copy.may_pull
             {
                 links.prefetch(&hints.awaited);
             }

@@ -9,7 +9,7 @@ use allring_base::{
 use allring_plan::{Form, Place, Step};
 use allring_reduce::{Encoding, Operand, Target, copy_reclaiming, copy_streaming};
 use allring_transport::Message;
-use allring_transport::shm::{Loan, PullRoom};
+use allring_transport::shm::{BufferRef, PullRoom};
 
 use super::host_plan::{HostPlan, StepHints};
 use super::links::Links;
@@ -21,7 +21,7 @@ use crate::comm_info::CommInfo;
 pub(super) struct Workspace {
     scratch: Vec<u8>,
     /// For each source and sink of the current step that is a peer, the start of its message. A sink that
-    /// gets a loan has none.
+    /// gets a reference has none.
     recv_buffers: Vec<*const u8>,
     send_buffers: Vec<*mut u8>,
     pub operands: Vec<Operand>,
@@ -36,7 +36,7 @@ enum Delivery {
     /// With its room in the host's segment.
     Multicast(*mut u8),
     /// With the piece's address in the input or the output.
-    Loans(Loan, *const u8),
+    References(BufferRef, *const u8),
 }
 
 // SAFETY: the pointers are only used within the `try_step` that stores them.
@@ -104,7 +104,7 @@ impl Workspace {
             if let Place::Peer(peer) = source.place {
                 let expected = count * task.reducer.size(task.is_wide(source.form));
                 let message = match (&*step.blocks, &*step.sinks) {
-                    (&[block], [Place::Output]) if task.lending.may_pull => {
+                    (&[block], [Place::Output]) if task.zero_copy.may_pull => {
                         self.peek_into_output(task, (block, tile), &signature, peer, links, info)
                     }
                     _ => links.peek(info, peer),
@@ -121,9 +121,12 @@ impl Workspace {
         let Some(delivery) = self.reserve(task, (step, hints), tile, bytes, links, info)? else {
             return Ok(false);
         };
-        // The peers are about to read a lent result.
+        // The peers are about to read a result that is sent by reference.
         let streaming = task.streaming
-            && !matches!((delivery, &hints.lends), (Delivery::Loans(..), Some(Place::Output)));
+            && !matches!(
+                (delivery, &hints.zero_copy_source),
+                (Delivery::References(..), Some(Place::Output))
+            );
 
         let (mut result, mut before) = (ptr::null(), 0);
         for (index, &block) in step.blocks.iter().enumerate() {
@@ -141,7 +144,7 @@ impl Workspace {
             return Ok(false);
         }
         // SAFETY: the piece at `result` has `bytes` bytes if it is the only one, and only a task that waits for its
-        // loans, or withdraws them, lends.
+        // references, or withdraws them, sends any.
         unsafe { self.send(step, &signature, delivery, (result, bytes), links) };
         step.senders().for_each(|peer| links.release(peer));
         Ok(true)
@@ -183,19 +186,20 @@ impl Workspace {
         info: &CommInfo,
     ) -> Result<Option<Delivery>, InternalError> {
         let is_local = |peer: &Rank| !hints.networked_receivers.contains(peer);
-        let loans = hints.lends.as_ref().and_then(|buffer| {
+        let references = hints.zero_copy_source.as_ref().and_then(|buffer| {
             let (extent, element) =
                 (piece_extent(task, step.blocks[0], tile), task.reducer.size(false));
             let (start, offset) = match buffer {
                 Place::Input => (task.args.input, extent.input * element),
                 _ => (task.args.output.cast_const(), extent.output * element),
             };
-            let loan = task.lending.loan(buffer, offset, bytes)?;
-            let accepted = step.receivers().filter(is_local).all(|peer| links.accepts(peer, loan));
-            accepted.then_some(Delivery::Loans(loan, start.wrapping_add(offset)))
+            let reference = task.zero_copy.reference(buffer, offset, bytes)?;
+            let accepted =
+                step.receivers().filter(is_local).all(|peer| links.accepts(peer, reference));
+            accepted.then_some(Delivery::References(reference, start.wrapping_add(offset)))
         });
-        let delivery = match loans {
-            Some(loans) => loans,
+        let delivery = match references {
+            Some(references) => references,
             None if hints.multicasts && links.can_multicast() => {
                 let Some(room) = links.reserve_multicast(info, bytes)? else { return Ok(None) };
                 Delivery::Multicast(room)
@@ -207,7 +211,7 @@ impl Workspace {
             let room = match (sink.peer(), delivery) {
                 (None, _) => Some(ptr::null_mut()),
                 (Some(peer), Delivery::Multicast(room)) if is_local(&peer) => Some(room),
-                (Some(peer), Delivery::Loans(..)) if is_local(&peer) => {
+                (Some(peer), Delivery::References(..)) if is_local(&peer) => {
                     links.reserve(info, peer, 0)?.map(|_| ptr::null_mut())
                 }
                 (Some(peer), _) => links.reserve(info, peer, bytes)?,
@@ -222,8 +226,8 @@ impl Workspace {
     /// buffer, that one goes last, since committing releases the buffer.
     ///
     /// # Safety
-    /// If the step has one block, `result` must be readable for `bytes` bytes. A lent piece must stay as it is until
-    /// the links are flushed or their loans withdrawn.
+    /// If the step has one block, `result` must be readable for `bytes` bytes. A referenced piece must stay as it is
+    /// until the links are flushed or their references withdrawn.
     #[inline(always)]
     unsafe fn send(
         &self,
@@ -249,8 +253,8 @@ impl Workspace {
             match delivery {
                 Delivery::Multicast(room) if room == send_buffer => {}
                 // SAFETY: the caller vouches for the piece.
-                Delivery::Loans(loan, piece) if send_buffer.is_null() => unsafe {
-                    links.lend(peer, signature, loan, (piece, bytes))
+                Delivery::References(reference, piece) if send_buffer.is_null() => unsafe {
+                    links.send_reference(peer, signature, reference, (piece, bytes))
                 },
                 // SAFETY: the caller vouches for `result`.
                 _ if forwards(send_buffer) => unsafe { links.send(peer, signature, result, bytes) },

@@ -7,9 +7,9 @@ use allring_reduce::Reducer;
 use allring_transport::Interest;
 
 use super::host_plan::HostPlan;
-use super::lending::Lending;
 use super::links::Links;
 use super::planner::Planner;
+use super::zero_copy::ZeroCopy;
 use crate::comm_info::CommInfo;
 
 pub(super) struct CollectiveTask {
@@ -20,8 +20,8 @@ pub(super) struct CollectiveTask {
     wide_partials: bool,
     /// Whether the output bypasses the cache.
     pub streaming: bool,
-    /// Only a task whose end or failure is its call's may lend.
-    pub lending: Lending,
+    /// Only a task whose end or failure is its call's may send references.
+    pub zero_copy: ZeroCopy,
     /// Elements in a tile, and bytes in a scratch cell.
     pub tile_len: usize,
     pub cell_bytes: usize,
@@ -83,7 +83,7 @@ impl CollectiveTask {
             reducer,
             wide_partials,
             streaming,
-            lending: Lending::default(),
+            zero_copy: ZeroCopy::default(),
             tile_len,
             cell_bytes,
             depth: schedule.depth,

@@ -256,7 +256,7 @@ impl MulticastReceiver {
             return Err(too_long(header.len, self.limit));
         }
         match payload(&self.ring, self.consumer.locate(&header)) {
-            Some(payload) if !header.is_loan => {
+            Some(payload) if !header.is_reference => {
                 Ok(Some(Message { signature: header.signature, payload, len: header.len }))
             }
             _ => Err(io::ErrorKind::InvalidData.into()),

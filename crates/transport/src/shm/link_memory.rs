@@ -8,9 +8,9 @@ use std::sync::atomic::AtomicU32;
 
 use allring_os::Mapping;
 
+use super::buffer_ref::BufferRefFlags;
 use super::cells::{CELLS, Cell, MappedRing};
 use super::doorbell::Doorbell;
-use super::loans::LoanFlags;
 use super::ring::{BOUNCE_BUFFERS, PayloadLocation};
 
 /// What the producer of a half tells the other end. Rarely written, so reading them costs no cache miss. Processors
@@ -20,7 +20,7 @@ pub(super) struct Flags {
     doorbell: AtomicU32,
     /// It has dropped the link.
     pub closed: AtomicU32,
-    pub loans: LoanFlags,
+    pub references: BufferRefFlags,
 }
 
 #[repr(C, align(128))]
@@ -87,7 +87,7 @@ impl LinkMemory {
         self.at(index, self.half_bytes - (index / 2 + 1) * self.buffer_bytes)
     }
 
-    /// Room for one payload that `side` has lent.
+    /// Room for one payload that `side` has sent by reference.
     pub(super) fn spare(&self, side: usize) -> *mut u8 {
         self.buffer(BOUNCE_BUFFERS + side)
     }

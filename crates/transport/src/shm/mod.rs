@@ -1,13 +1,13 @@
 //! A link through memory that both ranks map: a FIFO ring for each direction. It also delivers the peer's
-//! [multicasts](host_segment), and can carry [loans] instead of copies.
+//! [multicasts](host_segment), and can carry [references](buffer_ref) instead of copies.
 
 mod arena;
+mod buffer_ref;
 mod cells;
 mod copier;
 mod doorbell;
 mod host_segment;
 mod link_memory;
-mod loans;
 pub mod ring;
 
 use std::io;
@@ -19,14 +19,14 @@ use allring_base::Signature;
 use allring_plan::WINDOW;
 use allring_reduce::{AHEAD, LINE, prefetch};
 pub use arena::{SharedPages, arena_offset};
+pub use buffer_ref::{ArenaChannel, BufferRef, PullRoom};
+use buffer_ref::{BufferRefMemory, BufferRefs, EncodedRef};
 use cells::{CELLS, MappedRing};
 use copier::Copier;
 pub(crate) use doorbell::{Doorbell, WeakDoorbell};
 use host_segment::MulticastReceiver;
 pub use host_segment::{HostSegment, MulticastSender};
 use link_memory::LinkMemory;
-pub use loans::{ArenaChannel, Loan, PullRoom};
-use loans::{LoanCell, LoanMemory, Loans};
 use ring::{Area, BounceBuffers, Consumer, Header, Producer};
 
 use crate::link::{closed, too_long};
@@ -38,7 +38,7 @@ enum Peeked {
     Nothing,
     InLink,
     Multicast,
-    Lent(*const u8),
+    Referenced(*const u8),
 }
 
 pub struct ShmLink {
@@ -55,7 +55,7 @@ pub struct ShmLink {
     bounce_buffers: BounceBuffers,
     producer: Producer<CELLS>,
     copier: Copier,
-    loans: Option<Loans>,
+    references: Option<BufferRefs>,
 }
 
 // SAFETY: the pointer in `peeked` is only handed out again, under the terms of `Link::peek`.
@@ -88,7 +88,7 @@ impl ShmLink {
             bounce_buffers: BounceBuffers::of_side(side),
             producer: Producer::new(area),
             copier: Copier::new(area.capacity),
-            loans: None,
+            references: None,
         })
     }
 
@@ -103,9 +103,14 @@ impl ShmLink {
         [self.own_doorbell, self.peer_doorbell] = segment.doorbells(peer);
     }
 
-    /// Both ends must do so before any use. Without `pulls` this end refuses [`Loan::Pulled`].
-    pub fn allow_loans(&mut self, channel: Box<dyn ArenaChannel>, pulls: bool) -> io::Result<()> {
-        self.loans = Some(Loans::new(channel, &self.memory.flags(self.side).loans, pulls)?);
+    /// Both ends must do so before any use. Without `pulls` this end refuses [`BufferRef::Pulled`].
+    pub fn allow_references(
+        &mut self,
+        channel: Box<dyn ArenaChannel>,
+        pulls: bool,
+    ) -> io::Result<()> {
+        self.references =
+            Some(BufferRefs::new(channel, &self.memory.flags(self.side).references, pulls)?);
         Ok(())
     }
 
@@ -133,40 +138,41 @@ impl ShmLink {
     }
 
     #[inline]
-    pub fn accepts(&self, loan: Loan) -> bool {
-        self.loans.is_some() && Loans::is_accepted(loan, &self.memory.flags(1 - self.side).loans)
+    pub fn accepts(&self, reference: BufferRef) -> bool {
+        self.references.is_some()
+            && BufferRefs::is_accepted(reference, &self.memory.flags(1 - self.side).references)
     }
 
-    /// Sends a message for which the room of an empty one was reserved, as a loan that the link accepts.
+    /// Sends a message for which the room of an empty one was reserved, as a reference that the link accepts.
     ///
     /// # Safety
     /// `payload` must be readable for `len` bytes, and stay as it is, until `flush` says so or `withdraw` is called.
-    pub unsafe fn lend(
+    pub unsafe fn send_reference(
         &mut self,
         signature: &Signature,
-        loan: Loan,
+        reference: BufferRef,
         payload: *const u8,
         len: usize,
     ) {
         assert!(len <= self.limit);
         let (multicasts, sent) = (self.multicasts_made(), self.producer.sent());
-        let loans = self.loans.as_mut().expect("the link accepts the loan");
-        let ours = &self.memory.flags(self.side).loans;
-        let cell = loans.lend(loan, (payload, len), sent.wrapping_add(1), ours);
+        let references = self.references.as_mut().expect("the link accepts the reference");
+        let ours = &self.memory.flags(self.side).references;
+        let cell = references.send_reference(reference, (payload, len), sent.wrapping_add(1), ours);
         // SAFETY: the cell has been reserved, and has that much room, aligned.
-        unsafe { self.outgoing.inline(sent as usize).cast::<LoanCell>().write(cell) };
-        self.producer.lend(&self.outgoing, signature, len, multicasts);
+        unsafe { self.outgoing.inline(sent as usize).cast::<EncodedRef>().write(cell) };
+        self.producer.send_reference(&self.outgoing, signature, len, multicasts);
         self.peer_doorbell.ring();
     }
 
-    /// Makes the peer's reading of any loan that it has not released fail.
+    /// Makes the peer's reading of any reference that it has not released fail.
     pub fn withdraw(&mut self) {
-        if let Some(loans) = &mut self.loans {
-            loans.withdraw(&self.memory.flags(self.side).loans);
+        if let Some(references) = &mut self.references {
+            references.withdraw(&self.memory.flags(self.side).references);
         }
     }
 
-    /// As `peek`. A message that has this signature and the room's length is pulled to there, if it is such a loan.
+    /// As `peek`. A message that has this signature and the room's length is pulled to there, if it needs a pull.
     ///
     /// # Safety
     /// The room must be writable for the bytes that it wants, and stay as it is until the message is released.
@@ -178,20 +184,20 @@ impl ShmLink {
     ) -> io::Result<Option<Message>> {
         let fits = |header: &Header| header.signature == *signature && header.len == room.len;
         self.receive(|link, header, cell| {
-            link.borrow(cell, header.len, fits(header).then_some(room))
+            link.resolve(cell, header.len, fits(header).then_some(room))
         })
     }
 
-    /// As `peek`, for a caller that leaves loans and failures to a later one.
+    /// As `peek`, for a caller that leaves references and failures to a later one.
     #[inline(always)]
-    pub fn peek_unless_lent(&mut self) -> Option<Message> {
+    pub fn peek_unless_reference(&mut self) -> Option<Message> {
         self.receive(|_, _, _| Ok(None)).ok()?
     }
 
     #[inline(always)]
     fn receive(
         &mut self,
-        borrow: impl FnOnce(&mut Self, &Header, *const u8) -> io::Result<Option<*const u8>>,
+        resolve: impl FnOnce(&mut Self, &Header, *const u8) -> io::Result<Option<*const u8>>,
     ) -> io::Result<Option<Message>> {
         // Read first: whatever was sent before the flag was set is then visible below.
         let peer_closed = self.peer_closed();
@@ -207,7 +213,8 @@ impl ShmLink {
                 None => return nothing(),
             }
         }
-        let Some(header @ Header { signature, len, is_loan }) = self.consumer.peek(&self.incoming)
+        let Some(header @ Header { signature, len, is_reference }) =
+            self.consumer.peek(&self.incoming)
         else {
             return nothing();
         };
@@ -215,13 +222,13 @@ impl ShmLink {
             return Err(too_long(len, self.limit));
         }
         let payload = self.memory.payload(&self.incoming, self.consumer.locate(&header));
-        if !is_loan {
+        if !is_reference {
             return Ok(Some(self.note(Peeked::InLink, Message { signature, payload, len })));
         }
-        match borrow(self, &header, payload)? {
-            Some(payload) => {
-                Ok(Some(self.note(Peeked::Lent(payload), Message { signature, payload, len })))
-            }
+        match resolve(self, &header, payload)? {
+            Some(payload) => Ok(Some(
+                self.note(Peeked::Referenced(payload), Message { signature, payload, len }),
+            )),
             None => nothing(),
         }
     }
@@ -239,23 +246,24 @@ impl ShmLink {
     }
 
     #[inline(never)]
-    fn borrow(
+    fn resolve(
         &mut self,
         cell: *const u8,
         len: usize,
         room: Option<PullRoom>,
     ) -> io::Result<Option<*const u8>> {
-        let loans = self.loans.as_mut().ok_or(io::ErrorKind::InvalidData)?;
-        let [ours, theirs] = [self.side, 1 - self.side].map(|side| &self.memory.flags(side).loans);
-        if let Peeked::Lent(payload) = self.peeked {
-            return Loans::verify(theirs).map(|()| Some(payload));
+        let references = self.references.as_mut().ok_or(io::ErrorKind::InvalidData)?;
+        let [ours, theirs] =
+            [self.side, 1 - self.side].map(|side| &self.memory.flags(side).references);
+        if let Peeked::Referenced(payload) = self.peeked {
+            return BufferRefs::verify(theirs).map(|()| Some(payload));
         }
-        let memory = LoanMemory { ours, theirs, spare: self.memory.spare(1 - self.side) };
+        let memory = BufferRefMemory { ours, theirs, spare: self.memory.spare(1 - self.side) };
         let room = room.unwrap_or(PullRoom { start: memory.spare, len, wanted: len });
         // SAFETY: the ring gives us the cell. The spare buffer holds the limit, and `peek_into` vouches for a room.
         let payload = unsafe {
-            let cell = cell.cast::<LoanCell>().read_volatile();
-            loans.borrow(cell, room, memory)
+            let cell = cell.cast::<EncodedRef>().read_volatile();
+            references.resolve(cell, room, memory)
         }?;
         if payload.is_none() {
             self.peer_doorbell.ring();
@@ -264,15 +272,20 @@ impl ShmLink {
     }
 
     #[inline(never)]
-    fn await_loans(&mut self) -> io::Result<bool> {
+    fn await_references(&mut self) -> io::Result<bool> {
         let peer_closed = self.peer_closed();
-        let Some(loans) = &mut self.loans else { return Ok(true) };
-        let [ours, theirs] = [self.side, 1 - self.side].map(|side| &self.memory.flags(side).loans);
-        let memory = LoanMemory { ours, theirs, spare: self.memory.spare(self.side) };
-        if loans.serve(memory, |number| self.producer.is_released(&self.outgoing, number)) {
+        let Some(references) = &mut self.references else { return Ok(true) };
+        let [ours, theirs] =
+            [self.side, 1 - self.side].map(|side| &self.memory.flags(side).references);
+        let memory = BufferRefMemory { ours, theirs, spare: self.memory.spare(self.side) };
+        if references.serve(memory, |number| self.producer.is_released(&self.outgoing, number)) {
             self.peer_doorbell.ring();
         }
-        if peer_closed && !loans.are_returned() { Err(closed()) } else { Ok(loans.are_returned()) }
+        if peer_closed && !references.are_released() {
+            Err(closed())
+        } else {
+            Ok(references.are_released())
+        }
     }
 }
 
@@ -311,22 +324,24 @@ impl Link for ShmLink {
 
     #[inline]
     fn flush(&mut self) -> io::Result<bool> {
-        if self.loans.as_ref().is_none_or(Loans::are_returned) {
+        if self.references.as_ref().is_none_or(BufferRefs::are_released) {
             Ok(true)
         } else {
-            self.await_loans()
+            self.await_references()
         }
     }
 
     #[inline(always)]
     fn peek(&mut self) -> io::Result<Option<Message>> {
-        self.receive(|link, header, cell| link.borrow(cell, header.len, None))
+        self.receive(|link, header, cell| link.resolve(cell, header.len, None))
     }
 
     #[inline]
     fn verify(&self) -> io::Result<()> {
         match self.peeked {
-            Peeked::Lent(_) => Loans::verify(&self.memory.flags(1 - self.side).loans),
+            Peeked::Referenced(_) => {
+                BufferRefs::verify(&self.memory.flags(1 - self.side).references)
+            }
             _ => Ok(()),
         }
     }
@@ -336,8 +351,8 @@ impl Link for ShmLink {
         match (std::mem::replace(&mut self.peeked, Peeked::Nothing), &mut self.multicasts) {
             (Peeked::Multicast, Some(multicasts)) => multicasts.release(),
             (peeked, _) => {
-                if let (Peeked::Lent(_), Some(loans)) = (peeked, &mut self.loans) {
-                    loans.release();
+                if let (Peeked::Referenced(_), Some(references)) = (peeked, &mut self.references) {
+                    references.release();
                 }
                 self.consumer.release(&self.incoming, &mut self.bounce_buffers);
                 self.incoming.prefetch_after(&self.consumer);

@@ -31,12 +31,12 @@ pub const ALIGNMENT: usize = 64;
 pub const BOUNCE_BUFFERS: usize = 2 * (DEPTH + 1);
 
 /// A header's word holds the length, from this bit up the lowest byte of the sender's count of multicasts, and from
-/// the next a tag that says where the payload is: zero for the ring, then the bounce buffers, then [`LOAN`].
+/// the next a tag that says where the payload is: zero for the ring, then the bounce buffers, then [`REFERENCE`].
 const MULTICASTS_SHIFT: u32 = 20;
 const TAG_SHIFT: u32 = 28;
 
 /// The payload is still in the sender's buffer, and the cell says where.
-const LOAN: usize = 1 + BOUNCE_BUFFERS;
+const REFERENCE: usize = 1 + BOUNCE_BUFFERS;
 
 pub const MAX_LEN: usize = (1 << MULTICASTS_SHIFT) - 1;
 
@@ -64,7 +64,7 @@ pub struct Header {
     pub signature: Signature,
     /// As the sender claims it.
     pub len: usize,
-    pub is_loan: bool,
+    pub is_reference: bool,
 }
 
 /// A ring's payload area.
@@ -223,7 +223,7 @@ impl<const CELLS: usize> Producer<CELLS> {
     }
 
     /// As `commit`, for a payload that stays where it is. It needs only a cell.
-    pub fn lend(
+    pub fn send_reference(
         &mut self,
         memory: &impl RingMemory,
         signature: &Signature,
@@ -231,7 +231,7 @@ impl<const CELLS: usize> Producer<CELLS> {
         multicasts: u32,
     ) {
         let after = self.position.place(0, None, CELLS, self.area).1;
-        self.publish(memory, signature, header_word(len, multicasts, LOAN), after);
+        self.publish(memory, signature, header_word(len, multicasts, REFERENCE), after);
     }
 
     #[inline]
@@ -330,17 +330,17 @@ impl<const CELLS: usize> Consumer<CELLS> {
         let tag = (word >> TAG_SHIFT) as usize;
         self.bounce_buffer =
             tag.checked_sub(1).filter(|&bounce_buffer| bounce_buffer < BOUNCE_BUFFERS);
-        let len = if tag <= LOAN { word as usize & MAX_LEN } else { word as usize };
-        Some(Header { signature, len, is_loan: tag == LOAN })
+        let len = if tag <= REFERENCE { word as usize & MAX_LEN } else { word as usize };
+        Some(Header { signature, len, is_reference: tag == REFERENCE })
     }
 
-    /// Finds the next message's payload, or the cell of a loan, given a length that is known to fit the area.
+    /// Finds the next message's payload, or the cell of a reference, given a length that is known to fit the area.
     #[inline]
     pub fn locate(&mut self, header: &Header) -> PayloadLocation {
         let location;
-        let in_ring = if header.is_loan { 0 } else { header.len };
+        let in_ring = if header.is_reference { 0 } else { header.len };
         (location, self.next) = self.position.place(in_ring, self.bounce_buffer, CELLS, self.area);
-        self.is_awaited = header.is_loan || header.len > MAX_INLINE_BYTES;
+        self.is_awaited = header.is_reference || header.len > MAX_INLINE_BYTES;
         location
     }
 

@@ -115,7 +115,7 @@ impl LocalPeers {
     pub(super) fn attach(&self, info: &CommInfo, peer: Rank, link: &mut ShmLink) -> io::Result<()> {
         self.update(peer, link);
         let channel = Box::new(OutOfBandArenas { group: info.group.clone(), peer });
-        link.allow_loans(channel, info.settings.single_copy)
+        link.allow_references(channel, info.settings.single_copy)
     }
 
     /// The peer that holds up the multicast ring.

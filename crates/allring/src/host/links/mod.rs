@@ -261,12 +261,12 @@ impl Links {
         }
     }
 
-    /// The next message from `peer`, unless there is none, it is a loan, or something is amiss.
+    /// The next message from `peer`, unless there is none, it is a reference, or something is amiss.
     #[inline(always)]
     pub(crate) fn try_peek(&mut self, peer: Rank) -> Option<Message> {
         let slot = &mut self.slots[peer];
         match slot.link.as_mut().filter(|_| slot.closed.is_none() && slot.drained.is_empty())? {
-            OpenLink::SharedMemory(link) => link.peek_unless_lent(),
+            OpenLink::SharedMemory(link) => link.peek_unless_reference(),
             OpenLink::Other(link) => link.peek().ok()?,
         }
     }

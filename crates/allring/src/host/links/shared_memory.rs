@@ -1,7 +1,7 @@
-//! What only links in shared memory can do: multicasts and loans.
+//! What only links in shared memory can do: multicasts and references.
 
 use allring_base::{InternalError, Rank, Signature};
-use allring_transport::shm::{Loan, MulticastSender, PullRoom, ShmLink};
+use allring_transport::shm::{BufferRef, MulticastSender, PullRoom, ShmLink};
 use allring_transport::{Direction, Link, Message};
 
 use super::Links;
@@ -87,28 +87,28 @@ impl Links {
     }
 
     #[inline]
-    pub(crate) fn accepts(&mut self, peer: Rank, loan: Loan) -> bool {
-        self.shared_memory(peer).is_some_and(|link| link.accepts(loan))
+    pub(crate) fn accepts(&mut self, peer: Rank, reference: BufferRef) -> bool {
+        self.shared_memory(peer).is_some_and(|link| link.accepts(reference))
     }
 
     /// # Safety
-    /// As for [`ShmLink::lend`], with `withdraw_loans` for its `withdraw`.
+    /// As for [`ShmLink::send_reference`], with `withdraw_references` for its `withdraw`.
     #[inline]
-    pub(crate) unsafe fn lend(
+    pub(crate) unsafe fn send_reference(
         &mut self,
         peer: Rank,
         signature: &Signature,
-        loan: Loan,
+        reference: BufferRef,
         (payload, len): (*const u8, usize),
     ) {
         if let Some(link) = self.shared_memory(peer) {
             // SAFETY: the caller's requirements are the same.
-            unsafe { link.lend(signature, loan, payload, len) }
+            unsafe { link.send_reference(signature, reference, payload, len) }
         }
     }
 
     /// For a call that has failed, before its buffers go back to the program.
-    pub(crate) fn withdraw_loans(&mut self) {
+    pub(crate) fn withdraw_references(&mut self) {
         for peer in 0..self.slots.len() {
             self.shared_memory(peer).map(ShmLink::withdraw);
         }

@@ -1,4 +1,4 @@
-//! Loans between the two ends of a shared-memory link, with no control plane to bring news of a failure.
+//! Buffer references between the two ends of a shared-memory link, with no control plane to bring news of a failure.
 
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
@@ -9,7 +9,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use allring_base::Signature;
 use allring_oracle::Rng;
 use allring_os::{Mapping, shared_memory};
-use allring_transport::shm::{ArenaChannel, Loan, SharedPages, ShmLink, arena_offset};
+use allring_transport::shm::{ArenaChannel, BufferRef, SharedPages, ShmLink, arena_offset};
 use allring_transport::{Link, Message};
 
 const LEN: usize = 20_000;
@@ -44,25 +44,25 @@ impl Pair {
         let [sender, receiver] =
             [(true, (out.0, back.1)), (false, (back.0, out.1))].map(|(first, ends)| {
                 let mut link = ShmLink::open(memory.as_fd(), first, LEN).unwrap();
-                link.allow_loans(Box::new(Channel { ends, can_map }), true).unwrap();
+                link.allow_references(Box::new(Channel { ends, can_map }), true).unwrap();
                 link
             });
         let (pages, rng) = (SharedPages::new(LEN).unwrap(), Rng::new(std::process::id().into()));
         Self { sender, receiver, memory: memory.into(), pages, rng }
     }
 
-    fn loans(&self) -> [Loan; 2] {
-        [Loan::Mapped(arena_offset(self.pages.start(), LEN).unwrap()), Loan::Pulled]
+    fn references(&self) -> [BufferRef; 2] {
+        [BufferRef::Mapped(arena_offset(self.pages.start(), LEN).unwrap()), BufferRef::Pulled]
     }
 
-    /// Lends new random bytes, and returns them.
-    fn lend(&mut self, loan: Loan) -> Vec<u8> {
+    /// Sends a reference to new random bytes, and returns them.
+    fn send_reference(&mut self, reference: BufferRef) -> Vec<u8> {
         let data: Vec<_> = (0..LEN).map(|_| self.rng.bits() as u8).collect();
-        assert!(self.sender.accepts(loan) && self.sender.reserve(0).unwrap().is_some());
+        assert!(self.sender.accepts(reference) && self.sender.reserve(0).unwrap().is_some());
         // SAFETY: the pages hold that much, and outlive the links.
         unsafe {
             self.pages.start().copy_from(data.as_ptr(), LEN);
-            self.sender.lend(&Signature::default(), loan, self.pages.start(), LEN);
+            self.sender.send_reference(&Signature::default(), reference, self.pages.start(), LEN);
         }
         assert!(!self.sender.flush().unwrap());
         data
@@ -77,30 +77,30 @@ impl Pair {
         assert!(self.sender.flush().unwrap());
     }
 
-    fn assert_falls_back_to_a_copy(&mut self, loan: Loan) {
-        let data = self.lend(loan);
+    fn assert_falls_back_to_a_copy(&mut self, reference: BufferRef) {
+        let data = self.send_reference(reference);
         assert!(self.receiver.peek().unwrap().is_none());
-        assert!(!self.sender.flush().unwrap() && !self.sender.accepts(loan));
+        assert!(!self.sender.flush().unwrap() && !self.sender.accepts(reference));
         let message = self.receiver.peek().unwrap().unwrap();
         self.finish(message, &data);
     }
 }
 
 #[test]
-fn a_loan_is_read_with_no_help_from_its_sender_which_waits_for_its_release() {
+fn a_reference_is_read_with_no_help_from_its_sender_which_waits_for_its_release() {
     let mut pair = Pair::new(true);
-    for loan in pair.loans().repeat(100) {
-        let data = pair.lend(loan);
+    for reference in pair.references().repeat(100) {
+        let data = pair.send_reference(reference);
         let message = pair.receiver.peek().unwrap().unwrap();
         pair.finish(message, &data);
     }
 }
 
 #[test]
-fn a_loan_that_is_withdrawn_before_or_while_it_is_read_is_an_error() {
+fn a_reference_that_is_withdrawn_before_or_while_it_is_read_is_an_error() {
     for (kind, is_being_read) in [(0, false), (0, true), (1, false), (1, true)] {
         let mut pair = Pair::new(true);
-        pair.lend(pair.loans()[kind]);
+        pair.send_reference(pair.references()[kind]);
         assert!(!is_being_read || pair.receiver.peek().unwrap().is_some());
         pair.sender.withdraw();
         assert_eq!(pair.receiver.verify().is_err(), is_being_read);
@@ -111,7 +111,7 @@ fn a_loan_that_is_withdrawn_before_or_while_it_is_read_is_an_error() {
 #[test]
 fn a_receiver_that_cannot_map_the_arena_gets_a_copy() {
     let mut pair = Pair::new(false);
-    pair.assert_falls_back_to_a_copy(pair.loans()[0]);
+    pair.assert_falls_back_to_a_copy(pair.references()[0]);
 }
 
 #[test]
@@ -122,6 +122,6 @@ fn a_pid_that_means_another_process_is_not_believed() {
     pair.memory.read_exact_at(&mut start, 0).unwrap();
     let at = start.chunks(4).rposition(|word| word == std::process::id().to_ne_bytes()).unwrap();
     pair.memory.write_all_at(&stranger.id().to_ne_bytes(), 4 * at as u64).unwrap();
-    pair.assert_falls_back_to_a_copy(Loan::Pulled);
+    pair.assert_falls_back_to_a_copy(BufferRef::Pulled);
     stranger.kill().and_then(|()| stranger.wait()).unwrap();
 }

@@ -4,12 +4,12 @@ use std::ops::RangeInclusive;
 
 use allring_base::{CollectiveArgs, Operator};
 use allring_plan::Place;
-use allring_transport::shm::{Loan, arena_offset};
+use allring_transport::shm::{BufferRef, arena_offset};
 
 use super::pull_trials::{PullTrials, Trial};
 use crate::comm_info::CommInfo;
 
-/// The sender of a loan waits for its release, which takes as long as copying this much.
+/// The sender of a reference waits for its release, which takes as long as copying this much.
 const MIN_MAPPED_BYTES: usize = 1 << 10;
 /// A smaller call gains more from the fast path.
 const MIN_CALL_BYTES: usize = 8 << 10;
@@ -18,7 +18,7 @@ const MIN_CALL_BYTES: usize = 8 << 10;
 const PULLED_BYTES: RangeInclusive<usize> = 128 << 10..=16 << 20;
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Lending {
+pub(super) struct ZeroCopy {
     /// Where the buffers are in the arena, if they are shared buffers.
     input: Option<usize>,
     output: Option<usize>,
@@ -40,7 +40,7 @@ fn shared(args: &CollectiveArgs) -> [Option<usize>; 2] {
     [input, arena_offset(args.output, args.lens[1] * element)]
 }
 
-impl Lending {
+impl ZeroCopy {
     #[inline(always)]
     pub(super) fn has_shared_buffers(args: &CollectiveArgs) -> bool {
         shared(args) != [None; 2]
@@ -61,11 +61,16 @@ impl Lending {
 
     /// For `bytes` at `offset` of the input or the output.
     #[inline]
-    pub(super) fn loan(&self, buffer: &Place, offset: usize, bytes: usize) -> Option<Loan> {
+    pub(super) fn reference(
+        &self,
+        buffer: &Place,
+        offset: usize,
+        bytes: usize,
+    ) -> Option<BufferRef> {
         let is_input = *buffer == Place::Input;
         match if is_input { self.input } else { self.output } {
-            Some(start) => (bytes >= MIN_MAPPED_BYTES).then_some(Loan::Mapped(start + offset)),
-            None => (self.is_pulled && is_input && bytes > 0).then_some(Loan::Pulled),
+            Some(start) => (bytes >= MIN_MAPPED_BYTES).then_some(BufferRef::Mapped(start + offset)),
+            None => (self.is_pulled && is_input && bytes > 0).then_some(BufferRef::Pulled),
         }
     }
 }

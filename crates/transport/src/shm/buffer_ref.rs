@@ -1,12 +1,12 @@
-//! Payloads that stay in the sender's buffer, where the receiver reads them. The sender *lends* such a payload, and its
-//! call ends only when the receiver has released it.
+//! Payloads that stay in the sender's buffer, where the receiver reads them. The message carries only a *reference*,
+//! and the sender's call ends only when the receiver has released it.
 //!
 //! A payload in a shared buffer is read through a mapping of the sender's arena. Any other is *pulled*, with
 //! `process_vm_readv`. A receiver that can do neither asks for a copy, which the sender puts in the link's spare buffer,
-//! and refuses such loans from then on.
+//! and refuses such references from then on.
 //!
-//! A sender that abandons its call *withdraws* its loans, by clearing a nonce. So a receiver checks the nonce after it
-//! has read. A pull fetches it from the sender's private memory, which also proves that the pid means that process.
+//! A sender that abandons its call *withdraws* its references, by clearing a nonce. So a receiver checks the nonce
+//! after it has read. A pull fetches it from the sender's private memory, which also proves that the pid is the peer's.
 
 use std::collections::VecDeque;
 use std::io;
@@ -20,9 +20,9 @@ use allring_os::process::read_memory;
 use super::arena;
 use crate::link::closed;
 
-/// How a payload can be read. Each is a bit of [`LoanFlags::refused`].
+/// How a payload can be read. Each is a bit of [`BufferRefFlags::refused`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Loan {
+pub enum BufferRef {
     /// At this offset of the sender's arena.
     Mapped(usize),
     Pulled,
@@ -31,7 +31,7 @@ pub enum Loan {
 const MAPPED: u32 = 1;
 const PULLED: u32 = 2;
 
-impl Loan {
+impl BufferRef {
     fn kind(self) -> u32 {
         if self == Self::Pulled { PULLED } else { MAPPED }
     }
@@ -46,13 +46,13 @@ pub struct PullRoom {
     pub wanted: usize,
 }
 
-/// What a loan's cell holds: its kind, and its offset or address.
-pub(super) type LoanCell = [u64; 2];
+/// What a reference's cell holds: its kind, and its offset or address.
+pub(super) type EncodedRef = [u64; 2];
 
 /// What one end of a link tells the other.
 #[repr(C)]
-pub(super) struct LoanFlags {
-    /// Zero before the first loan, and once they have been withdrawn.
+pub(super) struct BufferRefFlags {
+    /// Zero before the first reference, and once they have been withdrawn.
     nonce: AtomicU64,
     nonce_address: AtomicU64,
     pid: AtomicU32,
@@ -72,34 +72,34 @@ pub trait ArenaChannel: Send {
     fn receive(&self) -> Option<Option<Mapping>>;
 }
 
-/// One end's loans, in both directions.
-pub(super) struct Loans {
+/// One end's references, in both directions.
+pub(super) struct BufferRefs {
     channel: Box<dyn ArenaChannel>,
     nonce: Box<AtomicU64>,
     /// The address and length of each that the peer may not have released, with its message's number.
-    lent: VecDeque<(usize, usize, u32)>,
+    unreleased: VecDeque<(usize, usize, u32)>,
     /// The size of the arena that the peer was last sent.
     exported_bytes: usize,
     peer_arena: Option<Mapping>,
     arenas_received: u32,
     /// Whether the peer's pid is known to mean the peer.
     pid_is_verified: bool,
-    /// Whether a copy of the oldest loan has been asked for.
+    /// Whether a copy of the oldest reference has been asked for.
     awaits_copy: bool,
 }
 
 /// The flags of this end and of the other, and the spare buffer of the direction in question.
 #[derive(Clone, Copy)]
-pub(super) struct LoanMemory<'a> {
-    pub ours: &'a LoanFlags,
-    pub theirs: &'a LoanFlags,
+pub(super) struct BufferRefMemory<'a> {
+    pub ours: &'a BufferRefFlags,
+    pub theirs: &'a BufferRefFlags,
     pub spare: *mut u8,
 }
 
-impl Loans {
+impl BufferRefs {
     pub(super) fn new(
         channel: Box<dyn ArenaChannel>,
-        ours: &LoanFlags,
+        ours: &BufferRefFlags,
         pulls: bool,
     ) -> io::Result<Self> {
         let value = getrandom::u64()? | 1;
@@ -111,7 +111,7 @@ impl Loans {
         Ok(Self {
             channel,
             nonce,
-            lent: VecDeque::new(),
+            unreleased: VecDeque::new(),
             exported_bytes: 0,
             peer_arena: None,
             arenas_received: 0,
@@ -121,20 +121,20 @@ impl Loans {
     }
 
     #[inline]
-    pub(super) fn is_accepted(loan: Loan, theirs: &LoanFlags) -> bool {
-        theirs.refused.load(Relaxed) & loan.kind() == 0
+    pub(super) fn is_accepted(reference: BufferRef, theirs: &BufferRefFlags) -> bool {
+        theirs.refused.load(Relaxed) & reference.kind() == 0
     }
 
-    /// Records the loan that message `number` is about to carry.
-    pub(super) fn lend(
+    /// Records the reference that message `number` is about to carry.
+    pub(super) fn send_reference(
         &mut self,
-        loan: Loan,
+        reference: BufferRef,
         (payload, len): (*const u8, usize),
         number: u32,
-        ours: &LoanFlags,
-    ) -> LoanCell {
-        self.lent.push_back((payload as usize, len, number));
-        let Loan::Mapped(offset) = loan else { return [PULLED.into(), payload as u64] };
+        ours: &BufferRefFlags,
+    ) -> EncodedRef {
+        self.unreleased.push_back((payload as usize, len, number));
+        let BufferRef::Mapped(offset) = reference else { return [PULLED.into(), payload as u64] };
         if offset + len > self.exported_bytes
             && let Some((descriptor, bytes)) = arena::export()
         {
@@ -146,31 +146,35 @@ impl Loans {
     }
 
     #[inline]
-    pub(super) fn are_returned(&self) -> bool {
-        self.lent.is_empty()
+    pub(super) fn are_released(&self) -> bool {
+        self.unreleased.is_empty()
     }
 
-    /// Forgets the loans that `is_released`, and copies the next if the peer wants that. Says whether it did.
-    pub(super) fn serve(&mut self, memory: LoanMemory, is_released: impl Fn(u32) -> bool) -> bool {
-        // Read first: the peer has released all that came before the loan which it wants.
+    /// Forgets the references that `is_released`, and copies the next if the peer wants that. Says whether it did.
+    pub(super) fn serve(
+        &mut self,
+        memory: BufferRefMemory,
+        is_released: impl Fn(u32) -> bool,
+    ) -> bool {
+        // Read first: the peer has released all that came before the reference which it wants.
         let wanted = memory.theirs.copies_wanted.load(Acquire);
-        while self.lent.front().is_some_and(|loan| is_released(loan.2)) {
-            self.lent.pop_front();
+        while self.unreleased.front().is_some_and(|reference| is_released(reference.2)) {
+            self.unreleased.pop_front();
         }
         let is_wanted = wanted != memory.ours.copies_made.load(Relaxed);
-        let Some(&(address, len, _)) = self.lent.front().filter(|_| is_wanted) else {
+        let Some(&(address, len, _)) = self.unreleased.front().filter(|_| is_wanted) else {
             return false;
         };
-        // SAFETY: the payload is still lent, and fits the spare buffer, which the peer leaves alone as it waits.
+        // SAFETY: the payload is unreleased, and fits the spare buffer, which the peer leaves alone as it waits.
         unsafe { memory.spare.copy_from_nonoverlapping(address as *const u8, len) };
         memory.ours.copies_made.store(wanted, Release);
         true
     }
 
-    /// After this the lent buffers may change or be freed.
-    pub(super) fn withdraw(&mut self, ours: &LoanFlags) {
-        if !self.lent.is_empty() {
-            self.lent.clear();
+    /// After this the referenced buffers may change or be freed.
+    pub(super) fn withdraw(&mut self, ours: &BufferRefFlags) {
+        if !self.unreleased.is_empty() {
+            self.unreleased.clear();
             self.nonce.store(0, Relaxed);
             ours.nonce.store(0, Relaxed);
             fence(SeqCst);
@@ -179,20 +183,20 @@ impl Loans {
 
     /// For after a payload has been read.
     #[inline]
-    pub(super) fn verify(theirs: &LoanFlags) -> io::Result<()> {
+    pub(super) fn verify(theirs: &BufferRefFlags) -> io::Result<()> {
         fence(Acquire);
         if theirs.nonce.load(Relaxed) == 0 { Err(closed()) } else { Ok(()) }
     }
 
-    /// Where the peer's oldest loan can be read, or `None` if that has to wait for the peer. A pull goes to `room`.
+    /// Where the peer's oldest reference can be read, or `None` if that has to wait. A pull goes to `room`.
     ///
     /// # Safety
     /// `room` must be writable for the bytes that it wants.
-    pub(super) unsafe fn borrow(
+    pub(super) unsafe fn resolve(
         &mut self,
-        [kind, place]: LoanCell,
+        [kind, place]: EncodedRef,
         room: PullRoom,
-        LoanMemory { ours, theirs, spare }: LoanMemory,
+        BufferRefMemory { ours, theirs, spare }: BufferRefMemory,
     ) -> io::Result<Option<*const u8>> {
         Self::verify(theirs)?;
         if !self.awaits_copy {
@@ -224,7 +228,7 @@ impl Loans {
         self.awaits_copy = false;
     }
 
-    fn has_latest_arena(&mut self, theirs: &LoanFlags) -> bool {
+    fn has_latest_arena(&mut self, theirs: &BufferRefFlags) -> bool {
         while self.arenas_received != theirs.arenas_sent.load(Relaxed) {
             let Some(arena) = self.channel.receive() else { return false };
             (self.peer_arena, self.arenas_received) = (arena, self.arenas_received + 1);
@@ -237,11 +241,17 @@ impl Loans {
         (offset.checked_add(len)? <= arena.bytes()).then(|| arena.at(offset).cast_const())
     }
 
-    /// Says whether it worked, and the loan still stood afterwards.
+    /// Says whether it worked, and the reference still stood afterwards.
     ///
     /// # Safety
     /// `room` must be writable for `len` bytes.
-    unsafe fn pull(&mut self, address: u64, room: *mut u8, len: usize, theirs: &LoanFlags) -> bool {
+    unsafe fn pull(
+        &mut self,
+        address: u64,
+        room: *mut u8,
+        len: usize,
+        theirs: &BufferRefFlags,
+    ) -> bool {
         let (pid, nonce) = (theirs.pid.load(Relaxed), theirs.nonce.load(Relaxed));
         let read = |len| {
             let mut found = 0u64;

@@ -107,7 +107,7 @@ fn pulls_that_are_forbidden_at_any_time_become_copies() {
     }
 }
 
-/// The receiver is stopped while the root gives up and reuses its buffer, so it wakes to a loan that is still there.
+/// The receiver is stopped while the root gives up and reuses its buffer, so it wakes to a stale reference.
 #[test]
 fn a_buffer_that_is_reused_after_a_cancelled_call_is_never_taken_for_its_data() {
     with_each_rank(|comm| {
