@@ -84,7 +84,9 @@ impl Options {
             interfaces,
             tcp_streams: self.parsed(variables::TCP_STREAMS, parse_streams)?,
             checksum: self.parsed(variables::CHECKSUM, parse_switch)?.unwrap_or(true),
-            single_copy: self.parsed(variables::SINGLE_COPY, parse_switch)?.unwrap_or(true),
+            single_copy: self
+                .parsed(variables::SINGLE_COPY, parse_switch)?
+                .unwrap_or_else(|| !allring_os::process::has_seccomp_filter()),
             net: self.text(variables::NET)?,
             net_plugin: self.text(variables::NET_PLUGIN)?,
             host_id: self.text(variables::HOSTID)?,

@@ -6,7 +6,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
-use allring::{Algorithm, Call, CancelToken, ErrorKind, Op, SharedBuffer};
+use allring::{Algorithm, Call, CancelToken, Communicator, ErrorKind, Op, SharedBuffer};
 use allring_testkit::{Case, Collective, Keyword, Rng, TestDevice};
 use rustix::process::{Resource, Rlimit, Signal, setrlimit};
 use support::*;
@@ -70,13 +70,15 @@ fn collectives_on_shared_buffers_stage_nothing() {
     Job::new(4).run();
 }
 
-/// Makes `process_vm_readv` fail from now on, as some containers do.
-fn forbid_pulls() {
+const REFUSE: u32 = libc::SECCOMP_RET_ERRNO | libc::EPERM as u32;
+
+/// Gives a system call a seccomp `action` from now on, as some containers do.
+fn forbid(call: libc::c_long, action: u32) {
     let step = |code: u32, k: u32, jf| libc::sock_filter { code: code as u16, jt: 0, jf, k };
     let mut steps = [
         step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(libc::BPF_JMP | libc::BPF_JEQ, libc::SYS_process_vm_readv as u32, 1),
-        step(libc::BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0),
+        step(libc::BPF_JMP | libc::BPF_JEQ, call as u32, 1),
+        step(libc::BPF_RET, action, 0),
         step(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
     ];
     let program = libc::sock_fprog { len: 4, filter: steps.as_mut_ptr() };
@@ -92,7 +94,7 @@ fn pulls_that_are_forbidden_at_any_time_become_copies() {
     with_each_rank(|comm| {
         for round in 0..5 {
             if round == setting::<usize>("FORBIDDEN_FROM") && comm.rank() == 1 {
-                forbid_pulls();
+                forbid(libc::SYS_process_vm_readv, REFUSE);
             }
             for collective in
                 [Collective::AllToAll, Collective::AllToAllUneven, Collective::AllGather]
@@ -103,8 +105,38 @@ fn pulls_that_are_forbidden_at_any_time_become_copies() {
         }
     });
     for (size, from) in [(2, 0), (2, 1), (3, 1), (3, 9)] {
-        assert!(!Job::new(size).set("FORBIDDEN_FROM", from).run().concat().contains("WARN"));
+        let job = Job::new(size).set("FORBIDDEN_FROM", from).set("ALLRING_SINGLE_COPY", 1);
+        assert!(!job.run().concat().contains("WARN"));
     }
+}
+
+#[test]
+fn a_rank_whose_filter_would_end_it_for_a_pull_makes_none() {
+    in_each_rank(|rank, _| {
+        if rank == 1 {
+            forbid(libc::SYS_process_vm_readv, libc::SECCOMP_RET_KILL_PROCESS);
+        }
+        let comm = Communicator::from_env().unwrap();
+        check(&comm, &TestDevice::Host, Case::new(Collective::AllToAll, 2, 70_000, 1), 0);
+    });
+    Job::new(2).run();
+}
+
+#[test]
+fn a_thread_that_may_not_fence_other_cores_can_take_a_communicator_over() {
+    with_each_rank(|comm| {
+        for _ in 0..20 {
+            (0..2000).for_each(|_| comm.barrier().unwrap());
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        std::thread::scope(|threads| {
+            threads.spawn(|| {
+                forbid(libc::SYS_membarrier, REFUSE);
+                check(&comm, &TestDevice::Host, Case::new(Collective::AllReduce, 2, 100, 1), 0);
+            });
+        });
+    });
+    Job::new(2).run();
 }
 
 /// The receiver is stopped while the root gives up and reuses its buffer, so it wakes to a stale reference.

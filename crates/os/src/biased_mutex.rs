@@ -20,6 +20,9 @@ use crate::futex;
 /// Taking the bias away costs about as much as this many locks save.
 const LOCKS_FOR_BIAS: u32 = 1024;
 
+/// The owner of a mutex that is never to be biased again.
+const NOBODY: usize = 1;
+
 /// The states of the lock that is taken without the bias. The standard mutex's guard is slow to return.
 const FREE: u32 = 0;
 const LOCKED: u32 = 1;
@@ -115,7 +118,11 @@ impl<T> BiasedMutex<T> {
     fn take_bias(&self) -> bool {
         if self.is_biased.load(Relaxed) {
             self.is_biased.store(false, SeqCst);
-            membarrier(MembarrierCommand::PrivateExpedited).expect("the process has registered");
+            if membarrier(MembarrierCommand::PrivateExpedited).is_err() {
+                // A filter has come since the registration. No store stays in a core's buffer this long.
+                std::thread::sleep(Duration::from_millis(20));
+                self.owner.store(NOBODY, Relaxed);
+            }
         }
         !self.is_held.load(Acquire)
     }

@@ -30,6 +30,12 @@ pub fn at_exit(handler: extern "C" fn()) {
     unsafe { libc::atexit(handler) };
 }
 
+/// Whether a seccomp filter, which may end the process for any system call, applies to this thread.
+pub fn has_seccomp_filter() -> bool {
+    // SAFETY: it takes no pointer.
+    unsafe { libc::prctl(libc::PR_GET_SECCOMP) > 0 }
+}
+
 /// Copies each `(address, to, len)` in turn out of the process `pid`, where the system lets this one trace it.
 ///
 /// # Safety

@@ -57,7 +57,7 @@ pub(crate) trait Isa {
         sources: [*const u8; N],
         to: *mut u8,
         copy: *mut u8,
-        count: usize,
+        counts: [usize; 2],
     );
     unsafe fn unary<L: UnaryLoop>(from: *const u8, to: *mut u8, count: usize, argument: u64);
 
@@ -82,9 +82,9 @@ pub(crate) trait Isa {
 macro_rules! loops {
     ($(#[$features:meta])?) => {
         $(#[$features])?
-        unsafe fn combine<L: CombineLoop, const N: usize>(sources: [*const u8; N], to: *mut u8, copy: *mut u8, count: usize) {
+        unsafe fn combine<L: CombineLoop, const N: usize>(sources: [*const u8; N], to: *mut u8, copy: *mut u8, counts: [usize; 2]) {
             // SAFETY: the caller's requirements are the same.
-            unsafe { L::run::<Self, N>(sources, to, copy, count) }
+            unsafe { L::run::<Self, N>(sources, to, copy, counts) }
         }
 
         $(#[$features])?

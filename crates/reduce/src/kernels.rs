@@ -7,9 +7,9 @@ use allring_base::{DataType, Operator};
 use crate::arithmetic::{Accumulate, And, Combine, Max, Min, Or, Prod, Sum, Xor};
 use crate::codec::{Bf16, Codec, F8E4M3, F8E5M2, F16, LANES, Plain, SimdBatch, map};
 use crate::isa::{InstructionSet, Isa, IsaLevel, Portable};
-use crate::streaming::{AHEAD, LINE, prefetch};
+use crate::streaming::{AHEAD, LINE, prefetch, prefetch_for_write};
 
-/// Combines two sources, or four as two pairs.
+/// Combines two sources, or four as two pairs. `counts` are `count`, and how many elements may be prefetched.
 pub(crate) trait CombineLoop {
     /// # Safety
     /// The processor must support `I`, and each pointer must be valid for `count` elements, at any
@@ -19,7 +19,7 @@ pub(crate) trait CombineLoop {
         sources: [*const u8; N],
         to: *mut u8,
         copy: *mut u8,
-        count: usize,
+        counts: [usize; 2],
     );
 }
 
@@ -43,19 +43,18 @@ unsafe fn store<C: Codec, T>(base: *mut u8, index: usize, value: T) {
     unsafe { base.cast::<C::Stored>().add(index).cast::<T>().write_unaligned(value) }
 }
 
-/// Arrays of this many elements are likely to be followed by more of the same.
-const LONG: usize = 8 * LANES + 1;
-
-/// Asks for the lines of a later batch of each array. It also keeps the compiler from vectorising across
-/// batches, which it would do with gathers, five times slower.
+/// Asks for the lines of a later batch of each array, if it has one among its `total` elements. What follows an array
+/// may be a block that another core is writing.
+///
+/// It also keeps the compiler from vectorising across batches, which it would do with gathers, five times slower.
 #[inline(always)]
-fn prefetch_ahead<C: Codec, const N: usize>(arrays: [*const u8; N], index: usize, count: usize) {
+fn prefetch_ahead<C: Codec>(arrays: &[*const u8], index: usize, total: usize, ask: fn(*const u8)) {
     std::hint::black_box(());
     let size = size_of::<C::Stored>();
-    if count >= LONG {
+    if index + AHEAD / size < total {
         for array in arrays {
             for line in 0..(LANES * size).div_ceil(LINE) {
-                prefetch(array.wrapping_add(index * size + AHEAD + line * LINE));
+                ask(array.wrapping_add(index * size + AHEAD + line * LINE));
             }
         }
     }
@@ -72,13 +71,16 @@ impl<From: Codec, To: Codec<Wide = From::Wide>, O: Combine<From::Wide>, const ST
         sources: [*const u8; N],
         to: *mut u8,
         copy: *mut u8,
-        count: usize,
+        [count, total]: [usize; 2],
     ) {
         let mut index = 0;
         while index + LANES <= count {
-            prefetch_ahead::<From, _>(sources, index, count);
+            prefetch_ahead::<From>(&sources, index, total, prefetch);
             if !STREAM {
-                prefetch_ahead::<To, _>([to.cast_const()], index, count);
+                prefetch_ahead::<To>(&[to], index, total, prefetch_for_write);
+            }
+            if !copy.is_null() {
+                prefetch_ahead::<To>(&[copy], index, total, prefetch_for_write);
             }
             // SAFETY: the batch is within `count`, and is read whole before it is written.
             unsafe {
@@ -161,7 +163,7 @@ impl<From: Codec, To: Codec<Wide = From::Wide>, const ACTION: u8> UnaryLoop
         };
         let mut index = 0;
         while index + LANES <= count {
-            prefetch_ahead::<From, _>([from], index, count);
+            prefetch_ahead::<From>(&[from], index, count + AHEAD, prefetch);
             // SAFETY: the batch is within `count`, and is read whole before it is written.
             unsafe {
                 let wide = From::widen_batch::<I>(load::<From, SimdBatch<_>>(from, index));
@@ -182,7 +184,7 @@ impl<From: Codec, To: Codec<Wide = From::Wide>, const ACTION: u8> UnaryLoop
     }
 }
 
-type Combiner<const N: usize> = unsafe fn([*const u8; N], *mut u8, *mut u8, usize);
+type Combiner<const N: usize> = unsafe fn([*const u8; N], *mut u8, *mut u8, [usize; 2]);
 pub(crate) type Unary = unsafe fn(*const u8, *mut u8, usize, u64);
 
 pub(crate) struct Kernels {

@@ -10,4 +10,7 @@ mod streaming;
 
 pub use isa::InstructionSet;
 pub use reducer::{Encoding, Operand, Reducer, Target};
-pub use streaming::{AHEAD, LINE, copy_reclaiming, copy_streaming, prefetch, prefetch_for_write};
+pub use streaming::{
+    AHEAD, LINE, copy_reclaiming, copy_streaming, prefetch, prefetch_for_write,
+    prefetch_start_for_write,
+};

@@ -94,6 +94,15 @@ impl Reducer {
     #[inline]
     pub unsafe fn reduce(&self, operands: &[Operand], target: Target, count: usize) {
         let _mode = DefaultFloatMode::enter();
+        let bytes = count * self.size(target.wide);
+        if bytes > streaming::LINE {
+            if !target.streaming {
+                streaming::prefetch_start_for_write(target.data, bytes);
+            }
+            if !target.copy.is_null() {
+                streaming::prefetch_start_for_write(target.copy, bytes);
+            }
+        }
         let (left, right) = match operands {
             [left, right]
                 if left.encoding == right.encoding
@@ -121,13 +130,13 @@ impl Reducer {
                     [left.data.add(skip), right.data.add(skip)],
                     target.data.add(skip),
                     target.copy_at(skip),
-                    count - cached,
+                    [count - cached; 2],
                 )
             };
             streaming::fence();
         }
         // SAFETY: the caller's requirements are the same.
-        unsafe { combine([left.data, right.data], target.data, target.copy, cached) }
+        unsafe { combine([left.data, right.data], target.data, target.copy, [cached; 2]) }
     }
 
     fn divides(&self, target: Target) -> bool {
@@ -154,7 +163,13 @@ impl Reducer {
             };
             // SAFETY: the strip is within `count` and fits each of `strips`; the fence follows.
             unsafe {
-                self.reduce_strip(operands, start, len, strips, Target { data, copy, ..target });
+                self.reduce_strip(
+                    operands,
+                    start,
+                    [len, count - start],
+                    strips,
+                    Target { data, copy, ..target },
+                );
                 if target.streaming {
                     streaming::copy_unfenced(data, to, len * target_size);
                 }
@@ -176,7 +191,7 @@ impl Reducer {
         &self,
         operands: &[Operand],
         start: usize,
-        len: usize,
+        counts @ [len, _]: [usize; 2],
         strips: *mut Strip,
         target: Target,
     ) {
@@ -211,7 +226,7 @@ impl Reducer {
                 let (to, copy, to_wide) = place(merges == 0 && rest.is_empty(), depth);
                 // SAFETY: all hold `len` values, and `to` can only equal a source of its size.
                 unsafe {
-                    combine[usize::from(to_wide)](four.each_ref().map(at_start), to, copy, len)
+                    combine[usize::from(to_wide)](four.each_ref().map(at_start), to, copy, counts)
                 };
                 if to == target.data {
                     return;
@@ -234,7 +249,7 @@ impl Reducer {
                 let (to, copy, to_wide) = place(remaining == 0 && rest.is_empty(), depth);
                 let combine = kernels.combine[usize::from(wide)][usize::from(to_wide)];
                 // SAFETY: as above.
-                unsafe { combine([left, right], to, copy, len) };
+                unsafe { combine([left, right], to, copy, counts) };
                 if to == target.data {
                     return;
                 }

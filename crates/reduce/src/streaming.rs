@@ -20,12 +20,20 @@ pub fn prefetch(_line: *const u8) {
 
 /// Asks for a cache line that is about to be written, at any address.
 #[inline(always)]
-pub fn prefetch_for_write(_line: *mut u8) {
+pub fn prefetch_for_write(_line: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch changes nothing, and processors that lack this one ignore it.
     unsafe {
         std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, preserves_flags, readonly));
     }
+}
+
+/// Asks for the first lines of `bytes` that are about to be written. Stores would wait for them one by one.
+#[inline(always)]
+pub fn prefetch_start_for_write(start: *const u8, bytes: usize) {
+    (0..bytes.min(AHEAD))
+        .step_by(LINE)
+        .for_each(|line| prefetch_for_write(start.wrapping_add(line)));
 }
 
 /// Like [`copy_nonoverlapping`], for a destination that will not be read soon.

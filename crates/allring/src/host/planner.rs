@@ -29,6 +29,9 @@ pub(super) struct Planner {
     pub streaming_from: usize,
 }
 
+/// A virtual machine reports the cache of the whole socket, which its neighbours use too.
+const MAX_CACHED_OUTPUT: usize = 8 << 20;
+
 /// Plan caches for each collective: one where order is free, and one where it is fixed, for each widening.
 const KINDS: usize = 2 * Widening::COUNT;
 
@@ -45,7 +48,7 @@ impl Planner {
                 && info.settings.algorithm != Some(Algorithm::Ring),
             instruction_set,
             message_limit: message_limit(&info.topology),
-            streaming_from: last_level_cache() / (4 * info.local_ranks),
+            streaming_from: (last_level_cache() / (4 * info.local_ranks)).min(MAX_CACHED_OUTPUT),
         }
     }
 

@@ -52,12 +52,12 @@ impl ScheduleRunner {
         let plan = planner.plan(task.plan);
         links.begin_poll();
         links.poll_segment(info);
-        if !task.connected {
-            task.connected = true;
+        if !plan.is_connected.get() {
+            let mut are_open = true;
             for &peer in &plan.peers {
-                task.connected &= links.open(info, peer)?;
+                are_open &= links.open(info, peer)?;
             }
-            if !task.connected {
+            if !are_open {
                 return Ok(TaskProgress::Stuck);
             }
             plan.is_connected.set(true);
@@ -82,9 +82,12 @@ impl ScheduleRunner {
         if taken > 0 {
             task.wait.moved();
         }
-        let mut done = task.cursor.tile >= task.tiles;
+        let has_run = task.cursor.tile >= task.tiles;
+        let mut done = has_run;
         for &peer in &plan.receivers {
-            done &= links.flush(info, peer)?;
+            if has_run || links.is_flush_awaited(peer) {
+                done &= links.flush(info, peer)?;
+            }
         }
         Ok(match taken {
             _ if done => TaskProgress::Done,

@@ -29,7 +29,6 @@ pub(super) struct CollectiveTask {
     pub depth: usize,
     pub tiles: usize,
     pub cursor: Cursor,
-    pub connected: bool,
     pub wait: Wait,
 }
 
@@ -89,7 +88,6 @@ impl CollectiveTask {
             depth: schedule.depth,
             tiles,
             cursor,
-            connected: false,
             wait: Wait::default(),
         })
     }

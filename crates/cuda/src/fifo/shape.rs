@@ -17,8 +17,6 @@ const BUDGET: usize = 128 << 20;
 
 const MAX_SLOT: usize = 256 << 10;
 const MIN_SLOT: usize = 32 << 10;
-/// Smaller slots stay in the L2 cache.
-const MESSAGE_SLOT: usize = 128 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FifoShape {
@@ -65,19 +63,18 @@ impl FifoShapes {
         let blocks = gpus.chunk_by(PartialEq::eq).map(share).min().unwrap_or(1);
 
         let local_peers = topology.hosts().iter().map(|ranks| ranks.len() - 1).fold(1, usize::max);
-        let local_channels = |room: usize| (BUDGET / (local_peers * FIFO_SLOTS * room)).max(1);
-        let channels = topology.gpu_channels().min(blocks).min(local_channels(MAX_SLOT));
+        let local_channels = (BUDGET / (local_peers * FIFO_SLOTS * MAX_SLOT)).max(1);
+        let channels = topology.gpu_channels().min(blocks).min(local_channels);
 
         // A proxied connection has both its ends here. Its slots shrink before its channels do.
         let row = BUDGET / (2 * FIFO_SLOTS * (topology.size() - 1).max(1));
         let room = usize::clamp(1 << (row / channels).max(1).ilog2(), MIN_SLOT, MAX_SLOT);
-        let message_channels =
-            (blocks / 2).clamp(1, MAX_MESSAGE_CHANNELS).min(local_channels(MESSAGE_SLOT));
+        let message_channels = (blocks / 2).clamp(1, MAX_MESSAGE_CHANNELS).min(local_channels);
         Self {
             blocks,
             bulk: FifoShape::new(channels, MAX_SLOT),
             narrow: FifoShape::new((row / room).clamp(1, channels), room),
-            peer_messages: FifoShape::new(message_channels, MESSAGE_SLOT),
+            peer_messages: FifoShape::new(message_channels, MAX_SLOT),
         }
     }
 

@@ -150,6 +150,11 @@ impl BufferRefs {
         self.unreleased.is_empty()
     }
 
+    #[inline]
+    pub(super) fn is_copy_wanted(ours: &BufferRefFlags, theirs: &BufferRefFlags) -> bool {
+        theirs.copies_wanted.load(Relaxed) != ours.copies_made.load(Relaxed)
+    }
+
     /// Forgets the references that `is_released`, and copies the next if the peer wants that. Says whether it did.
     pub(super) fn serve(
         &mut self,

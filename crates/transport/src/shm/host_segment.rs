@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::{self, Relaxed};
 use allring_base::Signature;
 use allring_os::Mapping;
 use allring_plan::WINDOW;
-use allring_reduce::{AHEAD, LINE, prefetch_for_write};
+use allring_reduce::{AHEAD, LINE, prefetch_start_for_write};
 
 use super::cells::{CELLS, Cell, MappedRing};
 use super::doorbell::{self, Doorbell};
@@ -227,8 +227,7 @@ impl MulticastSender {
         if len <= AHEAD
             && let PayloadLocation::Area(offset) = self.producer.next_location(len)
         {
-            let next = self.memory.ring.area.wrapping_add(offset);
-            (0..len).step_by(LINE).for_each(|line| prefetch_for_write(next.wrapping_add(line)));
+            prefetch_start_for_write(self.memory.ring.area.wrapping_add(offset), len);
         }
     }
 }

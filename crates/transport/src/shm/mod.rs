@@ -165,6 +165,14 @@ impl ShmLink {
         self.peer_doorbell.ring();
     }
 
+    /// Whether the peer cannot read a reference, and waits for `flush` to copy its payload.
+    #[inline]
+    pub fn is_copy_wanted(&self) -> bool {
+        let [ours, theirs] =
+            [self.side, 1 - self.side].map(|side| &self.memory.flags(side).references);
+        BufferRefs::is_copy_wanted(ours, theirs)
+    }
+
     /// Makes the peer's reading of any reference that it has not released fail.
     pub fn withdraw(&mut self) {
         if let Some(references) = &mut self.references {

@@ -11,10 +11,7 @@ use crate::host::link_setup::OpenLink;
 impl Links {
     #[inline(always)]
     fn shared_memory(&mut self, peer: Rank) -> Option<&mut ShmLink> {
-        match &mut self.slots[peer].link {
-            Some(OpenLink::SharedMemory(link)) => Some(link),
-            _ => None,
-        }
+        self.slots[peer].shared_memory()
     }
 
     /// Starts to fetch the messages that `peers` have sent, all at once.
@@ -35,11 +32,8 @@ impl Links {
     #[inline(always)]
     pub(crate) fn poll_segment(&mut self, info: &CommInfo) {
         if let Some(local) = self.local.as_mut().filter(|local| !local.is_settled()) {
-            let links =
-                self.slots.iter_mut().enumerate().filter_map(|(peer, slot)| match &mut slot.link {
-                    Some(OpenLink::SharedMemory(link)) => Some((peer, &mut **link)),
-                    _ => None,
-                });
+            let slots = self.slots.iter_mut().enumerate();
+            let links = slots.filter_map(|(peer, slot)| Some((peer, slot.shared_memory()?)));
             local.poll(info, links);
         }
     }
@@ -105,6 +99,12 @@ impl Links {
             // SAFETY: the caller's requirements are the same.
             unsafe { link.send_reference(signature, reference, payload, len) }
         }
+    }
+
+    /// Whether `peer` may be waiting for a `flush`. A needless one takes a cache line that it is about to write.
+    #[inline]
+    pub(crate) fn is_flush_awaited(&mut self, peer: Rank) -> bool {
+        self.shared_memory(peer).is_none_or(|link| link.is_copy_wanted())
     }
 
     /// For a call that has failed, before its buffers go back to the program.

@@ -5,6 +5,7 @@ use std::io;
 use std::sync::Arc;
 
 use allring_base::{Rank, Signature, Stopwatch, TrafficClass, Transport};
+use allring_transport::shm::ShmLink;
 use allring_transport::{GpuSlots, Message};
 
 use crate::comm_info::CommInfo;
@@ -56,6 +57,14 @@ pub(super) struct LinkSlot {
 }
 
 impl LinkSlot {
+    #[inline(always)]
+    pub(super) fn shared_memory(&mut self) -> Option<&mut ShmLink> {
+        match &mut self.link {
+            Some(OpenLink::SharedMemory(link)) => Some(link),
+            _ => None,
+        }
+    }
+
     pub(super) fn is_connected(&self) -> bool {
         self.setup.as_ref().is_some_and(|setup| setup.is_connected())
     }
