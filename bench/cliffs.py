@@ -9,7 +9,7 @@ import json
 import os
 import statistics
 
-from contenders import ROOT, Allring, output_of
+from contenders import ROOT, build, output_of
 
 COLLECTIVES = ["all-reduce", "all-gather", "reduce-scatter", "broadcast", "all-to-all"]
 ROUNDS = 3
@@ -19,7 +19,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("collectives", nargs="*", default=COLLECTIVES)
     collectives = parser.parse_args().collectives
-    Allring().install()
+    build()
     for collective in collectives:
         command = [f"{ROOT}/target/release/allring", "bench", collective, "--json", "-c", "0"]
         reports = (output_of([*command, "-e", "1G"], dict(os.environ)) for _ in range(ROUNDS))

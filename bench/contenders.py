@@ -60,6 +60,10 @@ def output_of(command: list[str], environment: dict[str, str]) -> str:
     return done.stdout
 
 
+def build() -> None:
+    subprocess.run(["cargo", "build", "--release", "--quiet"], cwd=ROOT, check=True)
+
+
 def install_from_pypi(home: Path, packages: list[str]) -> None:
     venv.create(home, with_pip=True)
     subprocess.run([home / "bin/pip", "install", "-q", *packages], check=True)
@@ -86,7 +90,7 @@ class Allring:
 
     def install(self) -> None:
         if self.library is None:
-            subprocess.run(["cargo", "build", "--release", "--quiet"], cwd=ROOT, check=True)
+            build()
         self.home.mkdir(parents=True, exist_ok=True)
         library = self.home / "libnccl.so.2"
         shutil.copyfile(self.library or ROOT / "target/release/libnccl.so", library)

@@ -6,7 +6,7 @@
 
 use std::time::Instant;
 
-use allring_reduce::{copy_reclaiming, copy_streaming};
+use allring_reduce::{LINE, copy_reclaiming, copy_streaming, prefetch_start_for_write};
 
 /// Shorter payloads always go through the cache.
 const MIN_BYTES: usize = 16 << 10;
@@ -51,7 +51,11 @@ impl Copier {
         // SAFETY: the caller's requirements are the same.
         unsafe {
             match self.streaming {
-                _ if len < MIN_BYTES => to.copy_from_nonoverlapping(from, len),
+                _ if len <= LINE => to.copy_from_nonoverlapping(from, len),
+                _ if len < MIN_BYTES => {
+                    prefetch_start_for_write(to, len);
+                    to.copy_from_nonoverlapping(from, len)
+                }
                 true => copy_streaming(from, to, len),
                 false => copy_reclaiming(from, to, len),
             }

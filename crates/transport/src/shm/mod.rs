@@ -17,7 +17,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use allring_base::Signature;
 use allring_plan::WINDOW;
-use allring_reduce::{AHEAD, LINE, prefetch};
+use allring_reduce::{AHEAD, LINE, prefetch, prefetch_for_write};
 pub use arena::{SharedPages, arena_offset};
 pub use buffer_ref::{ArenaChannel, BufferRef, PullRoom};
 use buffer_ref::{BufferRefMemory, BufferRefs, EncodedRef};
@@ -68,8 +68,7 @@ impl ShmLink {
         // A payload never wraps round, which can waste up to one message's length.
         let max_payload = limit.next_multiple_of(ring::ALIGNMENT);
         let area = Area { capacity: (WINDOW + 1) * max_payload, gap: 0 };
-        // Loops prefetch past a payload's end, which must not pull in a bounce buffer that the peer
-        // holds.
+        // Prefetching past a payload's end must not take a bounce buffer that the peer holds.
         let memory = LinkMemory::map(memory, area.capacity, max_payload + AHEAD)?;
         let side = usize::from(!first);
         // SAFETY: the rings are kept with the memory.
@@ -303,6 +302,8 @@ impl Link for ShmLink {
         if len > self.limit {
             return Err(too_long(len, self.limit));
         }
+        // The peer's polling has taken the cell. Stores to several links would wait for theirs one by one.
+        prefetch_for_write(self.outgoing.inline(self.producer.sent() as usize));
         match self.producer.reserve(&self.outgoing, &mut self.bounce_buffers, len) {
             Some(location) => Ok(Some(self.memory.payload(&self.outgoing, location))),
             None => self.check_peer().map(|()| None),
