@@ -140,6 +140,15 @@ impl Workspace {
             before += extent.len;
         }
 
+        // A referenced payload can change, so it must be copied before it is checked.
+        if let ([source], [_], 1..) = (&step.sources[..], &*step.blocks, bytes)
+            && source.place.peer().is_some_and(|peer| links.is_referenced(peer))
+            && let Some(&room) = self.send_buffers.iter().find(|room| !room.is_null())
+        {
+            // SAFETY: the piece has `bytes` bytes, for which the room was reserved.
+            unsafe { copy_reclaiming(result, room, bytes) };
+            result = room;
+        }
         if !step.senders().all(|peer| links.is_intact(peer)) {
             return Ok(false);
         }

@@ -164,6 +164,11 @@ impl ShmLink {
         self.peer_doorbell.ring();
     }
 
+    #[inline(always)]
+    pub fn has_peeked_reference(&self) -> bool {
+        matches!(self.peeked, Peeked::Referenced(_))
+    }
+
     /// Whether the peer cannot read a reference, and waits for `flush` to copy its payload.
     #[inline]
     pub fn is_copy_wanted(&self) -> bool {
