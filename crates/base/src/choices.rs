@@ -26,6 +26,8 @@ keywords! {
         TwoLevel = "two-level",
         /// An aggregator in the network reduces. It has no schedule, and needs `ALLRING_SWITCH`.
         Switch = "switch",
+        /// As two-shot, but only the first four ranks reduce, so that there are fewer messages.
+        MultiLeader = "multi-leader",
     }
 }
 

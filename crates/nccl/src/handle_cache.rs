@@ -72,7 +72,11 @@ pub(crate) fn with<T>(
     let entry = CacheEntry::of(handle);
     let is_ours = || entry.handle.load(Relaxed) == handle && handle % 2 == 1;
     let held = is_ours().then(|| entry.nccl_comm.try_lock())?;
-    let comm = held.as_deref().and_then(Option::as_ref).filter(|_| is_ours()).and_then(|nccl_comm| nccl_comm.comm().ok());
+    let comm = held
+        .as_deref()
+        .and_then(Option::as_ref)
+        .filter(|_| is_ours())
+        .and_then(|nccl_comm| nccl_comm.comm().ok());
     let outcome = match comm {
         Some(comm) => act(comm),
         None => None,

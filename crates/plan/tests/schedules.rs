@@ -201,6 +201,7 @@ fn the_cost_model_follows_size_and_placement() {
         CostModel::new(ORDERED_SUM, &topology, Widening::NONE, None).pick(bytes)
     };
     assert_eq!(pick(in_hosts_of(4, 4), 8), Algorithm::OneShot);
+    assert_eq!(pick(in_hosts_of(16, 16), 1 << 10), Algorithm::MultiLeader);
     assert_eq!(pick(in_hosts_of(8, 8), 1 << 24), Algorithm::Direct);
     assert_ne!(pick(in_hosts_of(16, 4), 1 << 24), Algorithm::Direct);
 }

@@ -206,7 +206,7 @@ impl HostExecutor {
 
     /// For a call unlike the latest of its collective.
     #[inline(never)]
-    fn run_anew(&mut self, info: &CommInfo, args: &CollectiveArgs) -> CallResult {
+    fn run_anew(&mut self, info: &CommInfo, args: &mut CollectiveArgs) -> CallResult {
         let mut route = self.route(info, args).inspect_err(|_| self.fail(info))?;
         if let CallRoute::Planned(plan, from) = &mut route
             && let Some(call) = FastCall::new(args, *plan, &self.runner.planner, info)

@@ -6,7 +6,7 @@ use std::ptr;
 
 use allring_base::{Algorithm, Collective, CollectiveArgs, Keyword, Layout, Operator};
 use allring_plan::{Cursor, Place, Step};
-use allring_reduce::{Encoding, Operand, Reducer, Target};
+use allring_reduce::{AHEAD, Encoding, LINE, Operand, Reducer, Target, copy_reclaiming};
 
 use super::host_plan::StepHints;
 use super::links::Links;
@@ -15,12 +15,17 @@ use super::runner::ScheduleRunner;
 use super::zero_copy::ZeroCopy;
 use crate::comm_info::CommInfo;
 
+/// A larger block of an all-reduce gains more from a task, which reduces straight into its messages.
+const MAX_SPLIT_BYTES: usize = 2 << 10;
+
 /// What the fast path needs for all calls of one signature.
 #[derive(Clone, Copy)]
 pub(super) struct FastCall {
     pub plan: usize,
     pub algorithm: Algorithm,
     reducer: Reducer,
+    /// Where the plan cuts the data, if it may.
+    stride: usize,
 }
 
 /// The latest of each collective, with its count, kind and detail, so that a call like it need not be planned.
@@ -55,31 +60,40 @@ impl FastCall {
         info: &CommInfo,
     ) -> Option<Self> {
         let plan = planner.plan(index);
-        let takes_layout = match args.layout {
-            Layout::Split { .. } => plan.schedule.blocks == 1,
-            Layout::ExchangingUneven { .. } => false,
-            _ => true,
+        let layout = match args.layout {
+            Layout::Split { count, .. } => &Layout::split(count, plan.schedule.blocks),
+            Layout::ExchangingUneven { .. } => return None,
+            ref layout => layout,
         };
         let widest =
             if args.collective.reduces() { args.data_type.accumulator() } else { args.data_type };
-        let one_tile = args.layout.longest().saturating_mul(widest.size()) <= planner.message_limit;
-        let is_plain = takes_layout && one_tile && args.operator != Operator::PreMulSum;
+        let limit = match layout {
+            Layout::Split { .. } if plan.schedule.blocks > 1 => MAX_SPLIT_BYTES,
+            _ => planner.message_limit,
+        };
+        let is_plain = layout.longest().saturating_mul(widest.size()) <= limit
+            && args.operator != Operator::PreMulSum
+            && !ZeroCopy::may_pull(args, info);
         (is_plain && plan.has_fast_path && plan.is_connected.get()).then_some(())?;
         let (set, size) = (planner.instruction_set, info.group.size());
         let reducer = Reducer::new(set, args.data_type, args.operator, size, [0; 8])?;
-        Some(Self { plan: index, algorithm: plan.algorithm, reducer })
+        let stride = if let Layout::Split { stride, .. } = *layout { stride } else { 0 };
+        Some(Self { plan: index, algorithm: plan.algorithm, reducer, stride })
     }
 
     /// Unless the call is done, returns where a task must resume it.
     #[inline(always)]
     pub(super) fn run(
         &self,
-        args: &CollectiveArgs,
+        args: &mut CollectiveArgs,
         ScheduleRunner { planner, links, workspace }: &mut ScheduleRunner,
         info: &CommInfo,
     ) -> Result<(), Cursor> {
         if ZeroCopy::has_shared_buffers(args) {
             return Err(Cursor::default());
+        }
+        if let Layout::Split { stride, .. } = &mut args.layout {
+            *stride = self.stride;
         }
         let plan = planner.plan(self.plan);
         links.poll_segment(info);
@@ -117,6 +131,9 @@ fn try_step(
     }
     if !hints.continues_wait && !hints.awaited.is_empty() {
         links.await_briefly(&hints.awaited, info.oversubscribed);
+        if bytes > LINE && step.sources.len() < hints.awaited.len() {
+            links.prefetch(&hints.awaited);
+        }
     }
     let own = [args.input.wrapping_add(extent.input * size), output];
     let result = if let [source] = &step.sources[..] {
@@ -138,7 +155,12 @@ fn try_step(
     // The peers come first, since they are waiting.
     if let Some(room) = multicast {
         // SAFETY: the result and the room have `bytes` bytes, and are apart.
-        unsafe { room.copy_from_nonoverlapping(result, bytes) };
+        unsafe {
+            match bytes > AHEAD {
+                true => copy_reclaiming(result, room, bytes),
+                false => room.copy_from_nonoverlapping(result, bytes),
+            }
+        }
         links.commit_multicast(&args.signature, bytes);
     }
     for &peer in unicast {

@@ -106,5 +106,6 @@ fn has_fast_path(schedule: &Schedule) -> bool {
     schedule.lag == 0
         && schedule.cells == 0
         && schedule.width == 1
+        && schedule.min_tiles == 1
         && schedule.steps.iter().all(plain)
 }

@@ -15,7 +15,7 @@ const MIN_MAPPED_BYTES: usize = 1 << 10;
 const MIN_CALL_BYTES: usize = 8 << 10;
 /// A smaller block and its copy in the link stay in the cores' own caches, where copying is cheaper than a system
 /// call. A larger one would keep a call from being cancelled for too long.
-const PULLED_BYTES: RangeInclusive<usize> = 128 << 10..=16 << 20;
+const PULLED_BYTES: RangeInclusive<usize> = 32 << 10..=16 << 20;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct ZeroCopy {
@@ -40,22 +40,29 @@ fn shared(args: &CollectiveArgs) -> [Option<usize>; 2] {
     [input, arena_offset(args.output, args.lens[1] * element)]
 }
 
+fn block_bytes(args: &CollectiveArgs) -> usize {
+    args.layout.longest() * args.data_type.size()
+}
+
 impl ZeroCopy {
     #[inline(always)]
     pub(super) fn has_shared_buffers(args: &CollectiveArgs) -> bool {
         shared(args) != [None; 2]
     }
 
-    pub(super) fn new(args: &CollectiveArgs, trials: &mut PullTrials, info: &CommInfo) -> Self {
-        let ([input, output], block) =
-            (shared(args), args.layout.longest() * args.data_type.size());
-        // A pull saves a reduction nothing, since that reads a link's memory in place. With a root, one side is idle,
-        // and its copy comes free.
-        let may_pull = info.settings.single_copy
+    /// A pull saves a reduction nothing, since that reads a link's memory in place. With a root, one side is idle, and
+    /// its copy comes free.
+    pub(super) fn may_pull(args: &CollectiveArgs, info: &CommInfo) -> bool {
+        info.settings.single_copy
             && !args.collective.reduces()
             && !args.collective.has_root()
-            && PULLED_BYTES.contains(&block);
-        let (is_pulled, trial) = if may_pull { trials.choose(block) } else { (false, None) };
+            && PULLED_BYTES.contains(&block_bytes(args))
+    }
+
+    pub(super) fn new(args: &CollectiveArgs, trials: &mut PullTrials, info: &CommInfo) -> Self {
+        let ([input, output], may_pull) = (shared(args), Self::may_pull(args, info));
+        let (is_pulled, trial) =
+            if may_pull { trials.choose(block_bytes(args)) } else { (false, None) };
         Self { input, output, may_pull, is_pulled, trial }
     }
 

@@ -52,6 +52,25 @@ pub(super) fn one_shot(mut b: Builder) -> Schedule {
     b.finish(1, 1, 1)
 }
 
+/// Two-shot with this many owners.
+pub(crate) const LEADERS: usize = 4;
+
+pub(super) fn multi_leader(mut b: Builder) -> Schedule {
+    let (rank, leaders) = (b.rank, LEADERS.min(b.size));
+    let others: Vec<_> = b.others().filter(|&rank| rank < leaders).collect();
+    for &leader in &others {
+        b.combine(&[leader], [SubtreeValue::leaf(Input, b.rank)], [Peer(leader)]);
+    }
+    if rank < leaders {
+        reduce_here(&mut b, rank);
+        b.copy(&[rank], Output, b.others().map(Peer));
+    }
+    for &leader in others.iter().rev() {
+        b.copy(&[leader], Peer(leader), [Output]);
+    }
+    b.finish(leaders, 1, 2)
+}
+
 pub(super) fn broadcast(mut b: Builder, root: Rank) -> Schedule {
     if b.rank == root {
         b.copy(&[0], Input, b.others().map(Peer).chain([Output]));

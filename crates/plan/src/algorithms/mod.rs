@@ -15,6 +15,7 @@ mod two_level;
 use allring_base::{Algorithm, Collective, Keyword, Rank};
 
 pub use self::aggregated::aggregated_all_reduce;
+pub(crate) use self::direct::LEADERS;
 use self::phases::in_phases;
 use self::two_level::TwoLevel;
 use crate::builder::{Builder, SubtreeValue};
@@ -110,6 +111,7 @@ fn unrouted(
     }
     let schedule = match (algorithm, collective) {
         (Algorithm::OneShot, C::AllReduce | C::Barrier) => direct::one_shot(b),
+        (Algorithm::MultiLeader, C::AllReduce) => direct::multi_leader(b),
         (Algorithm::Doubling, C::AllReduce | C::Barrier) => doubling::all_reduce(b),
         (Algorithm::Tree, C::AllReduce | C::Barrier) => tree::all_reduce(b),
         (Algorithm::Tree, C::Broadcast) => tree::broadcast(b, root),

@@ -8,6 +8,7 @@ use allring_base::{Algorithm, Keyword, Rank, Transport};
 use prices::costs;
 use profile::{Profile, in_one_memory};
 
+use crate::algorithms::LEADERS;
 use crate::{MAX_FAN_OUT, Plan, Problem, SCHEDULED, Schedule, Topology, Widening, order};
 
 /// Which of a model's schedules a call runs. With the root, it is the key to cache a schedule by.
@@ -74,8 +75,15 @@ impl CostModel {
         let candidate = |&algorithm| Candidate::new(problem, algorithm, topology, widening);
         let mut found: Vec<_> = forced.iter().filter_map(candidate).collect();
         if found.is_empty() {
-            let has_levels = topology.islands().len() > 1;
-            let useful = SCHEDULED.iter().filter(|&&one| has_levels || one != Algorithm::TwoLevel);
+            let useful = SCHEDULED.iter().filter(|algorithm| match algorithm {
+                Algorithm::TwoLevel => topology.islands().len() > 1,
+                // A leader has a link to every rank.
+                Algorithm::MultiLeader => {
+                    in_one_memory(topology)
+                        && (LEADERS..=MAX_FAN_OUT).contains(&(topology.size() - 1))
+                }
+                _ => true,
+            });
             found = useful.filter_map(candidate).collect();
         }
         let fewest = found.iter().map(Candidate::fan_out).min().unwrap_or(0);

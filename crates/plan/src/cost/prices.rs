@@ -10,6 +10,10 @@ pub(super) const CONTEXT_SWITCH: f64 = 1500.0;
 /// For a core to combine a byte, or to read or write one of the rank's own memory.
 pub(super) const OWN_BYTE: f64 = 0.005;
 
+/// A call's first bytes in shared memory cost this many times more, since no prefetch runs ahead of them.
+pub(super) const COLD_SURCHARGE: f64 = 4.0;
+pub(super) const COLD_BYTES: f64 = 2048.0;
+
 /// For a GPU's thread block to begin and end a step, and to move a byte.
 pub const GPU_STEP: f64 = 2000.0;
 pub const GPU_BYTE: f64 = 0.04;

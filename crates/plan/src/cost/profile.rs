@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use allring_base::{Algorithm, Collective, Rank, Transport};
 
 use super::prices::{
-    CONTEXT_SWITCH, GPU_BYTE, GPU_STEP, OWN_BYTE, Port, SHARING, STALLS, costs, message_limit,
-    port, tiling,
+    COLD_BYTES, COLD_SURCHARGE, CONTEXT_SWITCH, GPU_BYTE, GPU_STEP, OWN_BYTE, Port, SHARING,
+    STALLS, costs, message_limit, port, tiling,
 };
 use crate::{DEPTH, Form, MAX_FAN_OUT, Plan, Problem, Schedule, Step, Topology, Widening};
 
@@ -118,7 +118,8 @@ impl Profile {
         let (bytes, limit) = (bytes as f64, message_limit(topology) as f64);
         if in_one_memory(topology) {
             let leading = self.filling[0] * bytes.min(limit);
-            return self.latency + self.work.per_tile + self.work.per_byte * bytes + leading;
+            let priced = bytes + COLD_SURCHARGE * bytes.min(COLD_BYTES);
+            return self.latency + self.work.per_tile + self.work.per_byte * priced + leading;
         }
         let [channels, tiles] = tiling(topology, &self.shape.0, self.shape.1, bytes * self.block)
             .map(|count| count as f64);

@@ -35,6 +35,13 @@ pub(crate) fn direct(case: &Case) -> Traffic {
     })
 }
 
+pub(crate) fn multi_leader(case: &Case) -> Traffic {
+    let owned = |rank| if rank < 4 { case.block(rank) } else { 0 };
+    Traffic::from_fn(case.size(), |from, to| {
+        owned(to) * case.element.leaf + owned(from) * case.element.finished
+    })
+}
+
 /// In each phase a rank passes on all blocks but one. Only a block's first hop carries a lone input.
 pub(crate) fn ring(case: &Case) -> Traffic {
     let (size, root, whole, element) = (case.size(), case.problem.root, case.whole(), case.element);

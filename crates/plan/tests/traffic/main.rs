@@ -34,6 +34,7 @@ fn each_link_carries_what_its_algorithm_is_known_to_send() {
         let known = match algorithm {
             Algorithm::OneShot => formulas::one_shot(case),
             Algorithm::Direct => formulas::direct(case),
+            Algorithm::MultiLeader => formulas::multi_leader(case),
             Algorithm::Doubling => formulas::doubling(case),
             // The next test has its total for the other sizes.
             Algorithm::Halving if !case.size().is_power_of_two() => return,

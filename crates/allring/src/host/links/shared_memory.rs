@@ -136,7 +136,8 @@ impl Links {
     /// Whether the message from `peer` stayed as it was while it was read. If not, the next `peek` fails.
     #[inline(always)]
     pub(crate) fn is_intact(&mut self, peer: Rank) -> bool {
-        !self.is_referenced(peer) || self.shared_memory(peer).is_none_or(|link| link.verify().is_ok())
+        !self.is_referenced(peer)
+            || self.shared_memory(peer).is_none_or(|link| link.verify().is_ok())
     }
 
     /// Whether the message that `peek` gave is in the buffer of `peer`. A drained one comes before the link's.
