@@ -15,6 +15,7 @@ from ._errors import (
 from ._native import VERSION
 from ._request import Request
 from ._shared import empty
+from ._window import Window
 
 __version__ = VERSION
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "Request",
     "Shrunk",
     "UnsupportedError",
+    "Window",
     "empty",
     "unique_id",
 ]

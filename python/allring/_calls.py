@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, Literal, TypeAlias, TypeVar
 
 from ._errors import InvalidArgumentError
+from ._window import Window
 
 if TYPE_CHECKING:
     from ._native import CallDescription
@@ -25,6 +26,21 @@ Op: TypeAlias = Literal["sum", "prod", "min", "max", "avg", "and", "or", "xor"] 
 # Anything with the buffer protocol or DLPack, or a number.
 Array: TypeAlias = object
 Made = TypeVar("Made")
+
+
+def describe_norm(
+    residual: Array,
+    weight: Array,
+    eps: float,
+    quantized: Array | None,
+    scale: Array | None,
+    row_scales: Array | None,
+) -> tuple[object, ...]:
+    if (scale is not None) + (row_scales is not None) != (quantized is not None):
+        raise InvalidArgumentError("quantized goes with exactly one of scale and row_scales")
+    scales = scale if row_scales is None else row_scales
+    quantization = None if quantized is None else (quantized, scales, row_scales is not None)
+    return residual, weight, eps, quantization
 
 
 class Calls(ABC, Generic[Made]):
@@ -46,9 +62,34 @@ class Calls(ABC, Generic[Made]):
     def all_reduce(
         self, data: Array, out: Array | None = None, *, op: Op = "sum", stream: int = 0
     ) -> Made:
-        """Reduces all ranks' `data` into `out`, or in place."""
+        """Reduces all ranks' `data` into `out`, or in place.
+
+        If `data` is float32, `out` may be float16 or bfloat16. Only the result is then rounded.
+        """
         out = data if out is None else out
         return self._make(("all-reduce", data, out, op, None, 0, None, stream))
+
+    def all_reduce_rms_norm(
+        self,
+        data: Array,
+        residual: Array,
+        weight: Array,
+        out: Array | None = None,
+        *,
+        eps: float = 1e-6,
+        quantized: Array | None = None,
+        scale: Array | None = None,
+        row_scales: Array | None = None,
+        stream: int = 0,
+    ) -> Made:
+        """Adds the sum of all ranks' `data` to `residual`, and stores the RMSNorm of its rows.
+
+        That goes to `out`, or in place. `weight` is one row. `quantized` gets it too, as fp8 e4m3:
+        over `scale`, which holds one float32, or over the `row_scales` that the call stores.
+        """
+        norm = describe_norm(residual, weight, eps, quantized, scale, row_scales)
+        out = data if out is None else out
+        return self._make(("all-reduce-rms-norm", data, out, norm, None, 0, None, stream))
 
     def broadcast(self, data: Array, *, root: int, stream: int = 0) -> Made:
         """Copies the root's `data` into that of every other rank."""
@@ -62,8 +103,11 @@ class Calls(ABC, Generic[Made]):
     def reduce(
         self, data: Array, out: Array | None = None, *, root: int, op: Op = "sum", stream: int = 0
     ) -> Made:
-        """As `all_reduce`, but only the root gets the result."""
-        out = None if root != self.rank else data if out is None else out
+        """As `all_reduce`, but only the root gets the result. If it narrows, all give an `out`."""
+        if root == self.rank:
+            out = data if out is None else out
+        elif getattr(data, "itemsize", 0) != 4 or getattr(out, "itemsize", 0) != 2:
+            out = None
         return self._make(("reduce", data, out, op, root, 0, None, stream))
 
     def all_gather(
@@ -165,3 +209,24 @@ class Calls(ABC, Generic[Made]):
         On host memory its result is the sender.
         """
         return self._make(("receive", None, out, None, source, tag, None, stream))
+
+    def put_signal(
+        self, data: Array, to: int, window: Window, *, offset: int = 0, stream: int = 0
+    ) -> Made:
+        """Writes `data` into that rank's part of `window`, `offset` bytes in, and signals it."""
+        if not isinstance(window, Window):
+            raise InvalidArgumentError(f"expected a window from register_window, not {window!r}")
+        return self._make(("put-signal", data, None, (window._native, offset), to, 0, None, stream))
+
+    def signal(self, to: int, *, stream: int | None = None) -> Made:
+        """Sends a signal, which arrives after the earlier puts. With a `stream` it is a CUDA call.
+
+        The signals of CUDA calls are counted apart from the host's.
+        """
+        signals = 1, stream is not None
+        return self._make(("signal", None, None, signals, to, 0, None, stream or 0))
+
+    def wait_signal(self, source: int, count: int = 1, *, stream: int | None = None) -> Made:
+        """Waits for `count` signals and their puts. `stream` is as in `signal`."""
+        signals = count, stream is not None
+        return self._make(("wait-signal", None, None, signals, source, 0, None, stream or 0))

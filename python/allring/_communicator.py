@@ -13,6 +13,7 @@ from ._calls import Calls
 from ._errors import InvalidArgumentError
 from ._request import Starter
 from ._staging import StagedCall, needs_staging, refuse_dependencies
+from ._window import Window
 from ._workers import finish_with_worker
 
 MAX_RANKS = 4096
@@ -160,6 +161,13 @@ class Communicator(Calls[Any]):
         for each in staged:
             each.finish(None)
         self.start._deliver()
+
+    def register_window(self, array: object) -> Window:
+        """Makes a window of each rank's array. All ranks call it, and their sizes may differ.
+
+        Peers can map a CUDA array only if it is from `allring.empty`.
+        """
+        return Window(self._native.register_window(array))
 
     def split(self, colour: int | None, key: int = 0) -> Self | None:
         """Makes a communicator for each colour, ordered by key, then rank. All ranks call it."""

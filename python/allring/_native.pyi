@@ -1,10 +1,11 @@
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias, final
+from typing import Self, TypeAlias, final
 
 VERSION: str
 
 # The collective, its input and output, the operator, the root or peer, the tag, the lengths of the
-# input's and the output's parts, and the CUDA stream.
+# input's and the output's parts, and the CUDA stream. A fused or a one-sided call has a tuple of
+# its other arguments in place of the operator.
 CallDescription: TypeAlias = tuple[
     str, object, object, object, int | None, int, tuple[Sequence[int], Sequence[int]] | None, int
 ]
@@ -22,6 +23,14 @@ class Span:
 class SharedMemory:
     def __new__(cls, len: int) -> SharedMemory: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
+
+class CudaMemory:
+    address: int
+    def __new__(cls, device: int, len: int) -> Self: ...
+
+@final
+class Window:
+    def close(self) -> None: ...
 
 @final
 class CudaStream:
@@ -60,6 +69,7 @@ class Communicator:
     def run(self, description: CallDescription) -> int | None: ...
     def run_together(self, descriptions: Sequence[CallDescription]) -> None: ...
     def start(self, description: CallDescription) -> Request: ...
+    def register_window(self, memory: object) -> Window: ...
     def synchronize(self) -> None: ...
     def finalize(self) -> None: ...
     def split(self, colour: int | None, key: int) -> Communicator | None: ...

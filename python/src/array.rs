@@ -2,8 +2,8 @@
 
 use std::any::Any;
 
-use allring::DataType;
-use pyo3::PyErr;
+use allring::{Buffers, DataType};
+use pyo3::{PyErr, PyResult};
 
 use crate::errors::invalid;
 
@@ -28,6 +28,36 @@ pub(crate) struct Array {
     pub stream_ordered: bool,
     /// Keeps the memory where it is.
     pub _owner: Box<dyn Any + Send>,
+}
+
+impl Array {
+    /// As an input, and as an output too unless it is read-only.
+    ///
+    /// # Safety
+    /// As for [`Buffers::host`] or [`Buffers::cuda`], but for the memory's lifetime.
+    pub(crate) unsafe fn buffers(&self, stream: usize) -> Buffers<'_> {
+        let Self { start, len, data_type, .. } = *self;
+        let (output, output_len) = if self.read_only { (0, 0) } else { (start, len) };
+        // SAFETY: the caller's requirements are the same, and the array is borrowed.
+        unsafe {
+            match self.device {
+                Some(_) => {
+                    Buffers::cuda(data_type, start as _, len, output as _, output_len, stream as _)
+                }
+                None => Buffers::host(data_type, start as _, len, output as _, output_len),
+            }
+        }
+    }
+
+    /// `device` is the communicator's.
+    pub(crate) fn check_device(&self, device: Option<usize>) -> PyResult<()> {
+        match self.device.filter(|&other| Some(other) != device) {
+            Some(other) => Err(invalid(format!(
+                "an array on GPU {other} needs a communicator with cuda_device={other}"
+            ))),
+            None => Ok(()),
+        }
+    }
 }
 
 pub(crate) fn not_contiguous(name: &str) -> PyErr {

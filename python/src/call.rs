@@ -9,6 +9,8 @@ use pyo3::types::PyString;
 
 use crate::array::{Array, ElementKind};
 use crate::errors::{invalid, natural, unsupported};
+use crate::norm::HeldNorm;
+use crate::window::Window;
 
 /// The `CallDescription` of allring/_native.pyi.
 pub(crate) type CallDescription<'py> = (
@@ -22,12 +24,46 @@ pub(crate) type CallDescription<'py> = (
     usize,
 );
 
+/// What a few calls have in place of an operator.
+enum HeldExtra {
+    Norm(HeldNorm),
+    /// With the offset.
+    Put(allring::Window, usize),
+    /// A signal or a wait, with the number to wait for.
+    Signals {
+        count: usize,
+        on_stream: bool,
+    },
+}
+
+impl HeldExtra {
+    fn new(
+        collective: Collective,
+        given: &Bound<'_, PyAny>,
+        stream: usize,
+        device: Option<usize>,
+    ) -> PyResult<Self> {
+        Ok(match collective {
+            Collective::AllReduceRmsNorm => Self::Norm(HeldNorm::new(given, stream, device)?),
+            Collective::PutSignal => {
+                let (window, offset): (Bound<'_, Window>, i64) = given.extract()?;
+                Self::Put(window.get().alias()?, natural("offset", offset)?)
+            }
+            _ => {
+                let (count, on_stream) = given.extract()?;
+                Self::Signals { count: natural("count", count)?, on_stream }
+            }
+        })
+    }
+}
+
 pub(crate) struct HeldCall {
     collective: Collective,
     input: Option<Array>,
     /// The input again where the call is in place.
     output: Option<Array>,
     op: Op,
+    extra: Option<Box<HeldExtra>>,
     root: Option<usize>,
     tag: u32,
     counts: [Vec<usize>; 2],
@@ -92,7 +128,7 @@ fn operator(op: &Bound<'_, PyAny>, array: &Array) -> PyResult<Op> {
 impl HeldCall {
     /// `device` is the communicator's.
     pub(crate) fn new(description: CallDescription<'_>, device: Option<usize>) -> PyResult<Self> {
-        let (name, input, output, op, root, tag, counts, stream) = description;
+        let (name, input, output, mut op, root, tag, counts, stream) = description;
         let collective =
             Collective::from_name(name.to_str()?).map_err(|error| invalid(error.to_string()))?;
         let input = input.map(|object| Array::of("input", &object, stream)).transpose()?;
@@ -101,7 +137,12 @@ impl HeldCall {
             return Err(invalid("the output is read-only"));
         }
         if let (Some(input), Some(output)) = (&input, &output) {
-            if (input.data_type, input.element_kind) != (output.data_type, output.element_kind) {
+            let narrows = collective.reduces()
+                && input.data_type == DataType::F32
+                && matches!(output.data_type, DataType::F16 | DataType::Bf16);
+            if input.data_type != output.data_type && !narrows
+                || input.element_kind != output.element_kind
+            {
                 return Err(invalid(format!(
                     "the input and the output differ in type ({} and {})",
                     input.data_type, output.data_type
@@ -112,16 +153,19 @@ impl HeldCall {
             }
         }
         let array = input.as_ref().or(output.as_ref());
-        if array.is_none() && collective != Collective::Barrier {
+        if array.is_none()
+            && !matches!(
+                collective,
+                Collective::Barrier | Collective::Signal | Collective::WaitSignal
+            )
+        {
             return Err(invalid(format!("{collective} needs an array, not None")));
         }
-        if let Some(other) =
-            array.and_then(|array| array.device).filter(|&other| Some(other) != device)
-        {
-            return Err(invalid(format!(
-                "an array on GPU {other} needs a communicator with cuda_device={other}"
-            )));
-        }
+        array.map_or(Ok(()), |array| array.check_device(device))?;
+        let has_extra = collective.is_one_sided() || collective == Collective::AllReduceRmsNorm;
+        let extra = op
+            .take_if(|_| has_extra)
+            .map(|given| HeldExtra::new(collective, &given, stream, device).map(Box::new));
         let numbers =
             1 + usize::from(array.is_some_and(|array| array.element_kind == ElementKind::Complex));
         let lengths = |counts: Vec<i64>| -> PyResult<Vec<usize>> {
@@ -134,6 +178,7 @@ impl HeldCall {
         Ok(Self {
             collective,
             op: op.zip(array).map_or(Ok(Op::Sum), |(op, array)| operator(&op, array))?,
+            extra: extra.transpose()?,
             root: root.map(|root| natural("rank", root)).transpose()?,
             tag: natural("tag", tag)?,
             counts: [lengths(sent)?, lengths(received)?],
@@ -152,27 +197,66 @@ impl HeldCall {
 
     pub(crate) fn is_on_device(&self) -> bool {
         self.array().is_some_and(|array| array.device.is_some())
+            || matches!(self.extra.as_deref(), Some(HeldExtra::Signals { on_stream: true, .. }))
     }
 
     /// The GPU and the stream, if the arrays must be kept until that has passed the call.
     pub(crate) fn stream_to_outlive(&self) -> Option<(usize, *mut c_void)> {
-        let device = self.array().filter(|array| !array.stream_ordered)?.device?;
+        let norm =
+            if let Some(HeldExtra::Norm(norm)) = self.extra.as_deref() { Some(norm) } else { None };
+        let mut arrays =
+            self.array().into_iter().chain(norm.into_iter().flat_map(HeldNorm::arrays));
+        let device = arrays.find(|array| !array.stream_ordered)?.device?;
         Some((device, self.stream as _))
     }
 
     /// Only a call on host memory has the token, since one with a token cannot be captured in a graph.
     pub(crate) fn call(&self) -> Call<'_> {
-        let Some(&Array { data_type, .. }) = self.array() else {
-            return Call::barrier().called_from(self.caller).cancel_token(&self.token);
+        let (peer, counts) =
+            (self.root.unwrap_or_default(), self.counts.each_ref().map(Vec::as_slice));
+        // SAFETY: the arrays are held until the call ends, on its stream too. As with any of Python's buffers, it
+        // is the user who must keep other threads off them, and who vouches for the stream.
+        let call = unsafe {
+            match (self.buffers(), self.extra.as_deref()) {
+                (Some(buffers), Some(HeldExtra::Norm(norm))) => {
+                    Call::all_reduce_rms_norm(buffers, norm.describe(self.stream))
+                }
+                (Some(buffers), Some(HeldExtra::Put(window, offset))) => {
+                    Call::put_signal(buffers, peer, window, *offset)
+                }
+                (Some(buffers), _) => {
+                    Call::from_parts(self.collective, buffers, self.op, self.root, self.tag, counts)
+                }
+                (None, Some(&HeldExtra::Signals { count, on_stream })) => {
+                    let call = if self.collective == Collective::Signal {
+                        Call::signal(peer)
+                    } else {
+                        Call::wait_signal(peer, count)
+                    };
+                    if on_stream { call.on_stream(self.stream as _) } else { call }
+                }
+                (None, _) => Call::barrier(),
+            }
         };
+        let call = call.called_from(self.caller);
+        if self.is_on_device() { call } else { call.cancel_token(&self.token) }
+    }
+
+    /// # Safety
+    /// As for [`Array::buffers`].
+    unsafe fn buffers(&self) -> Option<Buffers<'_>> {
+        let data_type = self.array()?.data_type;
         let span =
             |array: &Option<Array>| array.as_ref().map_or((0, 0), |array| (array.start, array.len));
         let ((input, input_len), (output, output_len)) = (span(&self.input), span(&self.output));
-        // SAFETY: the arrays are held until the call ends, on its stream too. As with any of Python's buffers, it
-        // is the user who must keep other threads off them.
-        let buffers = unsafe {
-            match self.is_on_device() {
-                true => Buffers::cuda(
+        // SAFETY: the caller's requirements are the same.
+        Some(unsafe {
+            match (&self.input, &self.output) {
+                (Some(from), Some(to)) if from.data_type != to.data_type => {
+                    Buffers::narrowing(from.buffers(self.stream), to.buffers(self.stream))
+                        .expect("`new` has checked them")
+                }
+                _ if self.is_on_device() => Buffers::cuda(
                     data_type,
                     input as _,
                     input_len,
@@ -180,12 +264,8 @@ impl HeldCall {
                     output_len,
                     self.stream as _,
                 ),
-                false => Buffers::host(data_type, input as _, input_len, output as _, output_len),
+                _ => Buffers::host(data_type, input as _, input_len, output as _, output_len),
             }
-        };
-        let counts = self.counts.each_ref().map(Vec::as_slice);
-        let call = Call::from_parts(self.collective, buffers, self.op, self.root, self.tag, counts)
-            .called_from(self.caller);
-        if self.is_on_device() { call } else { call.cancel_token(&self.token) }
+        })
     }
 }

@@ -12,6 +12,7 @@ use allring_launch::LaunchInfo;
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 
+use crate::array::Array;
 use crate::call::{CallDescription, HeldCall};
 use crate::errors::{failed, invalid, misconfigured, natural};
 use crate::event_loop::{Wakers, Watch, WokenKeys};
@@ -19,6 +20,7 @@ use crate::exception::{describe_current, note_exception};
 use crate::in_use::InUse;
 use crate::options::{Keywords, options};
 use crate::waiting::{wait, wait_unless};
+use crate::window::Window;
 
 /// How long `close` lets other threads get out of their calls, before it aborts.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -248,6 +250,16 @@ impl Communicator {
                 Err(failed(error))
             }
         }
+    }
+
+    fn register_window(&self, py: Python<'_>, memory: &Bound<'_, PyAny>) -> PyResult<Window> {
+        let array = Array::of("memory", memory, 0)?;
+        array.check_device(self.device)?;
+        // SAFETY: the window keeps the array. It is the user who must keep off what peers put there.
+        let memory = unsafe { array.buffers(0) };
+        // SAFETY: as above.
+        let window = self.wait_for(py, |comm| unsafe { comm.register_window(memory) })?;
+        Ok(Window::new(window, array))
     }
 
     fn synchronize(&self, py: Python<'_>) -> PyResult<()> {

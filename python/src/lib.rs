@@ -9,10 +9,12 @@ mod errors;
 mod event_loop;
 mod exception;
 mod in_use;
+mod norm;
 mod options;
 mod shared_memory;
 mod stream;
 mod waiting;
+mod window;
 
 #[pyo3::pymodule]
 mod _native {
@@ -25,9 +27,11 @@ mod _native {
     #[pymodule_export]
     use crate::event_loop::{Watch, WokenKeys};
     #[pymodule_export]
-    use crate::shared_memory::SharedMemory;
+    use crate::shared_memory::{CudaMemory, SharedMemory};
     #[pymodule_export]
     use crate::stream::CudaStream;
+    #[pymodule_export]
+    use crate::window::Window;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

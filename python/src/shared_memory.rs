@@ -2,9 +2,12 @@
 
 use std::ffi::c_int;
 
+use allring::CudaBuffer;
 use allring_transport::shm::SharedPages;
 use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
+
+use crate::errors::failed;
 
 /// A shared buffer, as writable bytes for the buffer protocol.
 #[pyclass(frozen, module = "allring._native")]
@@ -33,5 +36,31 @@ impl SharedMemory {
         let code =
             unsafe { pyo3::ffi::PyBuffer_FillInfo(view, this.as_ptr(), start, len, 0, flags) };
         if code == 0 { Ok(()) } else { Err(PyErr::fetch(this.py())) }
+    }
+}
+
+#[pyclass(frozen, subclass, module = "allring._native")]
+pub(crate) struct CudaMemory {
+    #[pyo3(get)]
+    address: usize,
+    /// `None` only during the drop.
+    buffer: Option<CudaBuffer>,
+}
+
+#[pymethods]
+impl CudaMemory {
+    #[new]
+    fn new(py: Python<'_>, device: usize, len: usize) -> PyResult<Self> {
+        let buffer = py.detach(|| CudaBuffer::new(device, len)).map_err(failed)?;
+        Ok(Self { address: buffer.start().addr(), buffer: Some(buffer) })
+    }
+}
+
+/// Freeing waits for the GPU, whose kernels may be waiting for another thread's call.
+impl Drop for CudaMemory {
+    fn drop(&mut self) {
+        let mut buffer = self.buffer.take();
+        Python::try_attach(|py| py.detach(|| drop(buffer.take())));
+        std::mem::forget(buffer);
     }
 }

@@ -148,3 +148,17 @@ dist.all_reduce(torch.ones((2, 3) if rank else (3, 2)))
     for output in outputs:
         assert re.search("'(c10d|allring):all_?reduce'", output), output
         assert "Detected mismatch" in output, output
+
+
+@needs_backend_class
+def test_the_examples_logits_have_the_same_bits_on_any_number_of_ranks():
+    example, lines = CHECKS.parents[1] / "examples/same_logits.py", set()
+    for ranks in "1248":
+        with started(
+            sys.executable, "-m", "allring", "run", "-n", ranks, "--", *PYTHON, example
+        ) as job:
+            output, _ = job.communicate(timeout=180)
+        assert job.returncode == 0, output
+        lines.add(re.search(r"deviation (\S+) and SHA-256 (\w+)", output).groups())
+    [(deviation, _)] = lines
+    assert 0.5 < float(deviation) < 2

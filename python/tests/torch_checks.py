@@ -15,6 +15,7 @@ from checks import (  # noqa: F401
     failures,
     futures,
     groups,
+    inference,
     large_messages,
     layouts,
     messages,

@@ -3,8 +3,11 @@
 use std::ffi::c_void;
 use std::marker::PhantomData;
 
+use allring_base::InternalError;
+
 use crate::element::sealed::Sealed;
-use crate::{DataType, Element, SharedBuffer};
+use crate::error::CallSite;
+use crate::{DataType, Element, Result, SharedBuffer};
 
 /// A call's input and output, borrowed for `'a`. Calls take anything that converts into this:
 ///
@@ -22,6 +25,8 @@ pub struct Buffers<'a> {
     pub(crate) output: BufferSpan,
     /// Set for CUDA memory.
     pub(crate) stream: Option<*mut c_void>,
+    /// Whether the input is f32, and only the output has `data_type`.
+    pub(crate) wide_input: bool,
     borrow: PhantomData<&'a mut [u8]>,
 }
 
@@ -37,9 +42,41 @@ pub(crate) struct BufferSpan {
 
 impl BufferSpan {
     pub(crate) const NONE: Self = Self { start: std::ptr::null_mut(), len: 0 };
+
+    /// Its addresses, once it is known to fit in memory.
+    pub(crate) fn bytes(self, element: usize) -> std::ops::Range<usize> {
+        self.start.addr()..self.start.addr() + self.len * element
+    }
 }
 
-impl Buffers<'_> {
+impl<'a> Buffers<'a> {
+    /// For a reduction from f32 to f16 or bf16, which rounds only its result. It takes the input of `from` and the
+    /// output of `to`, which must both be on the host, or on one stream.
+    ///
+    /// ```
+    /// # use allring::{Buffers, Op, bf16};
+    /// # let comm = &allring::Communicator::local(1)?[0];
+    /// let (partial, mut sum) = ([0.5f32; 64], [bf16::ZERO; 64]);
+    /// comm.all_reduce(Buffers::narrowing(&partial, &mut sum)?, Op::Sum)?;
+    /// # Ok::<(), allring::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn narrowing(from: impl Into<Self>, to: impl Into<Self>) -> Result<Self> {
+        let (from, to, call_site) = (from.into(), to.into(), CallSite::caller("narrowing"));
+        let text = match (from.data_type, to.data_type) {
+            _ if from.stream != to.stream => {
+                "the input and the output are not on one stream".into()
+            }
+            (DataType::F32, DataType::F16 | DataType::Bf16) => {
+                return Ok(Self { input: from.input, wide_input: true, ..to });
+            }
+            (from, to) => {
+                format!("only f32 can be narrowed, to f16 or bf16, and not {from} to {to}")
+            }
+        };
+        Err(call_site.error(None, InternalError::invalid(text)))
+    }
+
     /// Host memory whose type is only known at run time. Lengths count elements, any alignment will do,
     /// and a buffer that the call does not use may be null with length 0.
     ///
@@ -89,7 +126,7 @@ impl Buffers<'_> {
 
     #[inline]
     fn of(data_type: DataType, input: BufferSpan, output: BufferSpan) -> Self {
-        Self { data_type, input, output, stream: None, borrow: PhantomData }
+        Self { data_type, input, output, stream: None, wide_input: false, borrow: PhantomData }
     }
 }
 

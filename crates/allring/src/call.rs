@@ -1,8 +1,13 @@
 //! A call, described but not yet made.
 
+use std::ffi::c_void;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
 use allring_base::{CallerId, Collective};
 
-use crate::{Buffers, CancelToken, Op};
+use crate::window::WindowShape;
+use crate::{Buffers, CancelToken, Op, RmsNorm, Window};
 
 /// One operation and its arguments. [`Communicator::run`](crate::Communicator::run) makes it.
 ///
@@ -21,8 +26,22 @@ pub struct Call<'a> {
     pub(crate) tag: u32,
     /// The lengths of the input's parts, and of the output's, where they are uneven.
     pub(crate) counts: [&'a [usize]; 2],
+    pub(crate) extra: Option<Box<CallExtra<'a>>>,
+    /// The call's own limit on thread blocks, or 0.
+    pub(crate) max_blocks: u8,
     pub(crate) cancel: Option<CancelToken>,
     pub(crate) caller: CallerId,
+}
+
+/// The arguments that few calls have.
+#[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "it is always boxed")]
+pub(crate) enum CallExtra<'a> {
+    Norm(RmsNorm<'a>),
+    /// With the offset.
+    Put(Arc<WindowShape>, usize),
+    /// How many to wait for.
+    Signals(usize),
 }
 
 impl<'a> Call<'a> {
@@ -36,6 +55,8 @@ impl<'a> Call<'a> {
             any_source: false,
             tag: 0,
             counts: [&[]; 2],
+            extra: None,
+            max_blocks: 0,
             cancel: None,
             caller: CallerId::default(),
         }
@@ -70,6 +91,14 @@ impl<'a> Call<'a> {
         Self { caller, ..self }
     }
 
+    /// For the C ABI: limits the thread blocks of a CUDA collective. All ranks must give the same limit.
+    #[doc(hidden)]
+    pub fn max_cuda_blocks(self, blocks: Option<NonZeroUsize>) -> Self {
+        let blocks = blocks
+            .filter(|_| self.buffers.stream.is_some() && !self.collective.is_point_to_point());
+        Self { max_blocks: blocks.map_or(0, |blocks| blocks.get().min(255) as u8), ..self }
+    }
+
     /// Lets `token` end this call, which then fails as [`Cancelled`](crate::ErrorKind::Cancelled) unless
     /// it has already succeeded.
     ///
@@ -85,6 +114,18 @@ impl<'a> Call<'a> {
     #[inline]
     pub fn all_reduce(buffers: impl Into<Buffers<'a>>, op: Op) -> Self {
         Self { op, ..Self::new(Collective::AllReduce, buffers) }
+    }
+
+    /// Ends a tensor-parallel layer: sums all ranks' inputs, adds that to the residual, and makes the output the RMSNorm
+    /// of each of the residual's rows. A row's bits depend on nothing but that row.
+    ///
+    /// The output is bf16, f16 or f32. The input has the same type, or is [wider](Buffers::narrowing).
+    pub fn all_reduce_rms_norm(buffers: impl Into<Buffers<'a>>, norm: RmsNorm<'a>) -> Self {
+        Self::new(Collective::AllReduceRmsNorm, buffers).with(CallExtra::Norm(norm))
+    }
+
+    fn with(self, extra: CallExtra<'a>) -> Self {
+        Self { extra: Some(Box::new(extra)), ..self }
     }
 
     /// Every rank's output becomes `root`'s input. The root may go without an output.
@@ -153,6 +194,39 @@ impl<'a> Call<'a> {
     /// [`Outcome::source`](crate::Outcome::source) says which.
     pub fn receive_any(buffers: impl Into<Buffers<'a>>, tag: u32) -> Self {
         Self { any_source: true, ..Self::receive(buffers, 0, tag) }
+    }
+
+    /// Writes the input `offset` bytes into rank `to`'s part of `window`, and then [signals](Self::signal) it. The call
+    /// ends when the input can be reused, whatever that rank's program is doing.
+    pub fn put_signal(
+        buffers: impl Into<Buffers<'a>>,
+        to: usize,
+        window: &Window,
+        offset: usize,
+    ) -> Self {
+        Self { root: to, ..Self::new(Collective::PutSignal, buffers) }
+            .with(CallExtra::Put(window.shape(), offset))
+    }
+
+    /// Sends rank `to` a signal, which arrives after all that this rank has put to it before.
+    pub fn signal(to: usize) -> Self {
+        Self { root: to, ..Self::new(Collective::Signal, &[0u8; 0]) }
+    }
+
+    /// Waits for `count` signals from rank `from`, and consumes them. What was put with them is then in the window.
+    pub fn wait_signal(from: usize, count: usize) -> Self {
+        Self { root: from, ..Self::new(Collective::WaitSignal, &[0u8; 0]) }
+            .with(CallExtra::Signals(count))
+    }
+
+    /// Makes a [`signal`](Self::signal) or a [`wait_signal`](Self::wait_signal) a CUDA call. Signals of CUDA calls are
+    /// counted apart from the host's, and need the communicator to have registered a window of CUDA memory.
+    ///
+    /// # Safety
+    /// As for [`Buffers::cuda`].
+    pub unsafe fn on_stream(mut self, stream: *mut c_void) -> Self {
+        self.buffers.stream = Some(stream);
+        self
     }
 
     /// As [`all_gather`](Self::all_gather), where part *r* has `counts[r]` elements on every rank.

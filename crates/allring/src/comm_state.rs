@@ -3,6 +3,7 @@
 //! Calls run in three independent *queues*: host collectives in FIFO order, host sends and receives
 //! (p2p) in any order, and CUDA calls. Any thread may drive a queue while it holds its lock.
 
+use std::any::Any;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError, Weak};
@@ -25,6 +26,8 @@ pub(crate) struct CommState {
     pub collectives: BiasedMutex<HostExecutor>,
     pub p2p: Mutex<TagMatcher>,
     pub device: Option<Mutex<DeviceQueue>>,
+    /// What keeps the memory of windows that could not be deregistered. It is dropped after the device's queue.
+    pub window_owners: Mutex<Vec<Box<dyn Any + Send + Sync>>>,
     /// Calls that are posted and not finished.
     outstanding: AtomicUsize,
     /// Those of them that are host collectives, and those that are CUDA calls.
@@ -75,6 +78,7 @@ impl CommState {
             collectives: BiasedMutex::new(HostExecutor::new(&info)),
             p2p: Mutex::new(TagMatcher::new(&info)),
             device: info.settings.cuda_device.map(queue).transpose()?,
+            window_owners: Mutex::default(),
             outstanding: AtomicUsize::new(0),
             posted_collectives: AtomicUsize::new(0),
             posted_on_device: AtomicUsize::new(0),
@@ -216,6 +220,11 @@ impl CommState {
             }
         }
         count > 0
+    }
+
+    /// Writes what peers have put into this rank's windows, whatever its program is doing. Says whether anything came.
+    pub(crate) fn receive_puts(&self, finished: &mut Finished) -> bool {
+        self.with_p2p(finished, |queue, ended| queue.receive_puts(&self.info, ended))
     }
 
     /// Drains the links of peers that are closing, and says whether anything came.

@@ -30,10 +30,12 @@ mod comm_info;
 mod comm_state;
 mod communicator;
 mod completion;
+mod cuda_buffer;
 mod device;
 mod drive;
 mod element;
 mod error;
+mod estimate;
 mod front_end;
 mod group;
 mod health;
@@ -48,6 +50,7 @@ mod options;
 mod pacer;
 mod progress;
 mod request;
+mod rms_norm;
 mod settings;
 mod shared_buffer;
 mod shrink;
@@ -55,6 +58,7 @@ mod split;
 mod tcp_threads;
 mod timeouts;
 mod validation;
+mod window;
 
 pub use allring_base::logging::LogLevel;
 pub use allring_base::{Algorithm, CancelToken, DataType, ErrorKind, Transport};
@@ -63,6 +67,7 @@ pub use call::Call;
 pub use clique::{Clique, CliqueGuard, CliqueKey, Cliques};
 pub use communicator::Communicator;
 pub use completion::Outcome;
+pub use cuda_buffer::CudaBuffer;
 pub use element::{Element, F8E4M3, F8E5M2};
 pub use error::{Error, Result};
 #[doc(hidden)]
@@ -78,8 +83,10 @@ pub use op::{Op, Scalar};
 pub use options::OptionValue;
 pub use options::Options;
 pub use request::{OwnedRequest, Request, Scope, scope};
+pub use rms_norm::RmsNorm;
 pub use shared_buffer::SharedBuffer;
 pub use shrink::Shrunk;
+pub use window::Window;
 
 /// Compiles the README's example.
 #[cfg(doctest)]

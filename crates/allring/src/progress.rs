@@ -92,8 +92,10 @@ impl ProgressHandle {
 
     /// Says whether anything moved, unless a caller drives the communicator and there is nothing else to do.
     fn poll(&self, state: &CommState, finished: &mut Finished) -> Option<bool> {
-        let drained =
-            self.draining.load(SeqCst).then(|| state.drain_links(&mut Interest::default()));
+        let drained = self
+            .draining
+            .load(SeqCst)
+            .then(|| state.receive_puts(finished) || state.drain_links(&mut Interest::default()));
         let moved = (!state.is_driven()).then(|| state.progress(finished));
         drained.max(moved)
     }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use allring_base::variables::{self, Variable, parse_switch};
-use allring_base::{Algorithm, ErrorKind, InternalError, Keyword, Transport};
+use allring_base::{Algorithm, CollectiveArgs, ErrorKind, InternalError, Keyword, Transport};
 use allring_control::bootstrap::FixedAddress;
 use allring_control::secret::JobKey;
 use allring_control::{InterfaceFilter, MAX_ADDRESSES, RootAddress, resolve};
@@ -50,6 +50,15 @@ pub(crate) struct CommSettings {
     pub socket_threads: Option<usize>,
     pub blocking: bool,
     pub hold_failed_streams: bool,
+}
+
+impl CommSettings {
+    /// Whether the call must keep the fixed order, with partial results in the accumulator's type.
+    #[inline]
+    pub(crate) fn is_ordered(&self, args: &CollectiveArgs) -> bool {
+        let is_deterministic = self.reproducible && self.algorithm != Some(Algorithm::Ring);
+        is_deterministic && args.collective.reduces() && args.operator.rounds(args.data_type)
+    }
 }
 
 impl Options {

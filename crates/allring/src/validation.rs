@@ -2,23 +2,28 @@
 
 use std::sync::Arc;
 
-use allring_base::{BufferShape, CollectiveArgs, InternalError, Layout, Rank, RootRole, Signature};
+use allring_base::{
+    BufferShape, Collective, CollectiveArgs, ExtraArgs, InternalError, Layout, Rank, RootRole,
+    Signature,
+};
 
 use crate::buffers::BufferSpan;
-use crate::{Call, Op};
+use crate::call::CallExtra;
+use crate::{Buffers, Call, Op};
 
 macro_rules! require {
     ($condition:expr, $($message:tt)+) => {
         if !$condition {
-            return Err(invalid(move || format!($($message)+)));
+            return Err($crate::validation::invalid(move || format!($($message)+)));
         }
     };
 }
+pub(crate) use require;
 
 /// The closure keeps what it formats out of the caller's stack frame.
 #[cold]
 #[inline(never)]
-fn invalid(text: impl FnOnce() -> String) -> InternalError {
+pub(crate) fn invalid(text: impl FnOnce() -> String) -> InternalError {
     InternalError::invalid(text())
 }
 
@@ -47,6 +52,9 @@ impl Call<'_> {
         }
         require_in_memory("input", buffers.input, data_type.size())?;
         require_in_memory("output", buffers.output, data_type.size())?;
+        if buffers.wide_input {
+            check_narrowing(collective, op, [buffers.input, buffers.output])?;
+        }
 
         let mut spans =
             CallBuffers { input: buffers.input, output: buffers.output, element: data_type.size() };
@@ -71,6 +79,19 @@ impl Call<'_> {
             }
             _ => spans.input.len.max(spans.output.len),
         };
+        let mut signature = Signature::new(collective, data_type, operator, count, detail)
+            .with_options(buffers.wide_input, self.max_blocks);
+        let extra = match &self.extra {
+            Some(extra) => extra.validate(buffers, (root, size), &mut signature)?.map(Arc::new),
+            None => {
+                let is_plain = !matches!(
+                    collective,
+                    Collective::AllReduceRmsNorm | Collective::PutSignal | Collective::WaitSignal
+                );
+                require!(is_plain, "{collective} needs more arguments");
+                None
+            }
+        };
         Ok(CollectiveArgs {
             collective,
             data_type,
@@ -85,15 +106,61 @@ impl Call<'_> {
             stream: buffers.stream,
             layout,
             bytes: elements.saturating_mul(data_type.size()),
-            signature: Signature::new(collective, data_type, operator, count, detail),
+            signature,
+            extra,
             cancel: self.cancel.clone(),
             caller: self.caller,
         })
     }
 }
 
+impl CallExtra<'_> {
+    /// Also completes the signature.
+    #[inline(never)]
+    fn validate(
+        &self,
+        buffers: &Buffers<'_>,
+        (peer, size): (Rank, usize),
+        signature: &mut Signature,
+    ) -> Result<Option<ExtraArgs>, InternalError> {
+        Ok(match *self {
+            Self::Norm(ref norm) => {
+                let norm = norm.validate(buffers)?;
+                signature.detail = norm.hidden as u32;
+                Some(ExtraArgs::Norm(norm))
+            }
+            Self::Put(ref window, offset) => {
+                Some(ExtraArgs::Put(window.target(buffers, (peer, size), offset)?))
+            }
+            Self::Signals(count) => {
+                signature.count = count as u64;
+                None
+            }
+        })
+    }
+}
+
+#[inline(never)]
+fn check_narrowing(
+    collective: Collective,
+    op: Op,
+    [input, output]: [BufferSpan; 2],
+) -> Result<(), InternalError> {
+    require!(collective.reduces(), "only a reduction can narrow, and {collective} is none");
+    require!(!matches!(op, Op::PreMulSum(_)), "PreMulSum cannot narrow");
+    require_in_memory("input", input, size_of::<f32>())?;
+    let (input, output) = (input.bytes(size_of::<f32>()), output.bytes(2));
+    let apart = input.start.max(output.start) >= input.end.min(output.end);
+    require!(apart, "the input and the output overlap, but a call that narrows cannot be in place");
+    Ok(())
+}
+
 #[inline(always)]
-fn require_in_memory(name: &str, span: BufferSpan, element: usize) -> Result<(), InternalError> {
+pub(crate) fn require_in_memory(
+    name: &str,
+    span: BufferSpan,
+    element: usize,
+) -> Result<(), InternalError> {
     require!(span.len == 0 || !span.start.is_null(), "the {name} is null");
     let end = span.len.checked_mul(element).and_then(|bytes| span.start.addr().checked_add(bytes));
     require!(end.is_some_and(|end| end <= isize::MAX as usize), "the {name} is larger than memory");

@@ -1,12 +1,49 @@
 //! A call as every executor takes it, on the host and on a GPU.
 
 use std::ffi::c_void;
+use std::sync::Arc;
 
 use crate::{CancelToken, Collective, DataType, Layout, Operator, Rank, Signature};
 
 /// Stands for the line of a Python program that made a call. The default is an unknown line.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct CallerId(pub u32);
+
+/// What follows the sum in a fused all-reduce. docs/numerics.md has its arithmetic.
+#[derive(Clone, Copy, Debug)]
+pub struct NormArgs {
+    /// The length of a row, and of the weight.
+    pub hidden: usize,
+    pub epsilon: f32,
+    pub residual: *mut u8,
+    pub weight: *const u8,
+    /// Null unless the result is quantised.
+    pub quantized: *mut u8,
+    /// One f32 to read, or with `per_row` one to write for each row.
+    pub scales: *mut u8,
+    pub per_row: bool,
+}
+
+// SAFETY: the pointers stand for buffers that the call has borrowed.
+unsafe impl Send for NormArgs {}
+// SAFETY: as above.
+unsafe impl Sync for NormArgs {}
+
+/// Where a put goes.
+#[derive(Clone, Copy, Debug)]
+pub struct PutTarget {
+    /// The window, by a number that is unique in this process.
+    pub window: u64,
+    /// In bytes.
+    pub offset: usize,
+}
+
+/// The arguments that few calls have.
+#[derive(Debug)]
+pub enum ExtraArgs {
+    Norm(NormArgs),
+    Put(PutTarget),
+}
 
 /// A call's validated arguments. Its pointers are good for as long as the call's buffers are borrowed.
 #[derive(Clone)]
@@ -31,6 +68,7 @@ pub struct CollectiveArgs {
     /// The size of the larger buffer on a rank that has both.
     pub bytes: usize,
     pub signature: Signature,
+    pub extra: Option<Arc<ExtraArgs>>,
     pub cancel: Option<CancelToken>,
     pub caller: CallerId,
 }
@@ -42,6 +80,28 @@ impl CollectiveArgs {
     #[inline]
     pub fn is_point_to_point(&self) -> bool {
         self.collective.is_point_to_point()
+    }
+
+    #[inline]
+    pub fn norm(&self) -> Option<&NormArgs> {
+        if let Some(ExtraArgs::Norm(norm)) = self.extra.as_deref() { Some(norm) } else { None }
+    }
+
+    pub fn put_target(&self) -> Option<PutTarget> {
+        if let Some(&ExtraArgs::Put(target)) = self.extra.as_deref() { Some(target) } else { None }
+    }
+
+    /// The bytes of one of the input's elements.
+    #[inline]
+    pub fn input_size(&self) -> usize {
+        self.data_type.size() << u32::from(self.signature.has_wide_input())
+    }
+
+    /// Whether each rank's own contribution travels in the accumulator's type. Rounding it for the trip would make it
+    /// differ from the one that its sender keeps.
+    #[inline]
+    pub fn has_wide_leaves(&self) -> bool {
+        self.operator == Operator::PreMulSum || self.signature.has_wide_input()
     }
 
     #[inline]

@@ -1,4 +1,4 @@
-//! The table of collectives. Sends and receives are in it too.
+//! The table of collectives. Calls between two ranks are in it too.
 
 use crate::Rank;
 use crate::keyword::keywords;
@@ -28,6 +28,8 @@ const REDUCES: u8 = 1;
 const UNEVEN: u8 = 2;
 /// The library makes the call for itself, to swap a few numbers.
 const INTERNAL: u8 = 4;
+/// It needs no matching call of the peer.
+const ONE_SIDED: u8 = 8;
 
 struct CollectiveRow {
     pattern: Collective,
@@ -71,6 +73,11 @@ collectives! {
     Split               "split"                  AllGather      OneToN      None         INTERNAL;
     Shrink              "shrink"                 AllGather      OneToN      None         INTERNAL;
     Finalize            "finalize"               AllGather      OneToN      None         INTERNAL;
+    RegisterWindow      "register-window"        AllGather      OneToN      None         INTERNAL;
+    AllReduceRmsNorm    "all-reduce-rms-norm"    AllReduce      OneToOne    None         REDUCES;
+    PutSignal           "put-signal"             PutSignal      InputOnly   None         ONE_SIDED;
+    Signal              "signal"                 PutSignal      InputOnly   None         ONE_SIDED;
+    WaitSignal          "wait-signal"            WaitSignal     OutputOnly  None         ONE_SIDED;
 }
 
 impl Collective {
@@ -118,6 +125,17 @@ impl Collective {
     #[inline]
     pub const fn is_point_to_point(self) -> bool {
         matches!(self.shape(), BufferShape::InputOnly | BufferShape::OutputOnly)
+    }
+
+    #[inline]
+    pub const fn is_one_sided(self) -> bool {
+        self.row().flags & ONE_SIDED != 0
+    }
+
+    /// Whether it is a send, a put or a signal.
+    #[inline]
+    pub const fn is_outgoing(self) -> bool {
+        matches!(self.shape(), BufferShape::InputOnly)
     }
 
     /// How many parts one of `size` ranks needs in its input and in its output.

@@ -78,6 +78,17 @@ impl InternalError {
     }
 
     #[cold]
+    pub fn unknown_window() -> Self {
+        Self::invalid("the window is not registered with this communicator")
+    }
+
+    #[cold]
+    pub fn late_put(from: Rank, to: Rank) -> Self {
+        let text = format!("rank {from} put data into a window that rank {to} has deregistered");
+        Self::new(ErrorKind::Mismatch, text).blaming([from, to])
+    }
+
+    #[cold]
     pub fn mismatch(one: (Rank, Signature), other: (Rank, Signature)) -> Self {
         let (low, high) = if one.0 <= other.0 { (one, other) } else { (other, one) };
         let text = format!(

@@ -20,7 +20,7 @@ mod sync;
 mod traffic;
 pub mod variables;
 
-pub use args::{CallerId, CollectiveArgs};
+pub use args::{CallerId, CollectiveArgs, ExtraArgs, NormArgs, PutTarget};
 pub use cancel::{CancelToken, cancellations};
 pub use choices::{Algorithm, Transport};
 pub use collective::{BufferShape, Collective, RootRole};

@@ -6,15 +6,20 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Collective, DataType, Keyword, Operator};
 
+/// The input is f32, and only the output has the call's type.
+const WIDE_INPUT: u32 = 1 << 31;
+const MAX_BLOCKS: u32 = 127;
+
 /// What ranks must agree on for one call. Any bit pattern is valid, since it comes from a peer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[repr(C)]
 pub struct Signature {
     pub sequence: u64,
     pub count: u64,
-    /// Collective, type and operator, a byte each from the lowest.
+    /// Collective, type and operator, a byte each from the lowest. A collective's highest byte has `WIDE_INPUT` and its
+    /// limit on thread blocks.
     pub kind: u32,
-    /// The root, a message's tag, or a hash of uneven counts.
+    /// The root, a message's tag, a hash of uneven counts, or the length of the rows to normalise.
     pub detail: u32,
 }
 
@@ -29,6 +34,28 @@ impl Signature {
     ) -> Self {
         let kind = u32::from_le_bytes([collective as u8, data_type as u8, operator as u8, 0]);
         Self { sequence: 0, count: count as u64, kind, detail }
+    }
+
+    #[inline]
+    #[must_use]
+    pub fn with_options(self, wide_input: bool, max_blocks: u8) -> Self {
+        let options =
+            (u32::from(wide_input) * WIDE_INPUT) | u32::from(max_blocks).min(MAX_BLOCKS) << 24;
+        Self { kind: self.kind | options, ..self }
+    }
+
+    #[inline]
+    pub fn has_wide_input(&self) -> bool {
+        self.kind & WIDE_INPUT != 0
+    }
+
+    /// The call's own limit on thread blocks, which is `usize::MAX` if it has none.
+    #[inline]
+    pub fn max_blocks(&self) -> usize {
+        match self.kind >> 24 & MAX_BLOCKS {
+            0 => usize::MAX,
+            blocks => blocks as usize,
+        }
     }
 
     /// Both in one word.
@@ -76,18 +103,28 @@ impl fmt::Display for Signature {
             write!(f, "#{sequence} ")?;
         }
         write!(f, "{collective}")?;
-        if collective == Collective::Barrier || collective.is_internal() {
+        if matches!(collective, Collective::Barrier | Collective::Signal)
+            || collective.is_internal()
+        {
             return Ok(());
         }
-        write!(f, "({count} x {data_type}")?;
+        if collective == Collective::WaitSignal {
+            return write!(f, "({count})");
+        }
+        write!(f, "({count} x {}{data_type}", if self.has_wide_input() { "f32 to " } else { "" })?;
         if collective.reduces() {
             write!(f, ", {operator}")?;
         }
         match collective {
             _ if collective.has_root() => write!(f, ", root {detail}")?,
+            Collective::AllReduceRmsNorm => write!(f, ", rows of {detail}")?,
+            Collective::PutSignal => {}
             _ if collective.is_point_to_point() => write!(f, ", tag {detail}")?,
             _ if detail != 0 => write!(f, ", counts hashing to {detail:08x}")?,
             _ => {}
+        }
+        if self.max_blocks() != usize::MAX {
+            write!(f, ", at most {} blocks", self.max_blocks())?;
         }
         f.write_str(")")
     }

@@ -13,10 +13,13 @@ pub enum FifoSet {
     Messages,
     /// To the aggregator, and back.
     Aggregator,
+    /// For puts and signals to a peer whose memory is out of reach.
+    Puts,
 }
 
 impl FifoSet {
-    pub const ALL: [Self; 4] = [Self::Bulk, Self::Narrow, Self::Messages, Self::Aggregator];
+    pub const ALL: [Self; 5] =
+        [Self::Bulk, Self::Narrow, Self::Messages, Self::Aggregator, Self::Puts];
 }
 
 /// Each kind of traffic has its own links and its own order, so that none holds up another.
@@ -92,9 +95,10 @@ impl TrafficClass {
 /// What an out-of-band message is about. Each topic is a FIFO.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Topic {
-    /// The handles of GPU memory, for collectives and for sends and receives.
+    /// The handles of GPU memory, for collectives, for sends and receives, and for windows.
     CudaCollective,
     CudaP2p,
+    CudaWindow,
     /// The sender's kernels will do no more.
     CudaDeparture,
     /// The sender has given up on the aggregator, for a traffic class.

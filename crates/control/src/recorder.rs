@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use allring_base::{CallerId, Collective, ErrorKind, InternalError, Rank, Signature};
+use allring_base::{CallerId, ErrorKind, InternalError, Rank, Signature};
 use serde::{Deserialize, Serialize};
 
 const SLOTS: u64 = 64;
@@ -23,7 +23,9 @@ pub struct CallRecord {
 impl fmt::Display for CallRecord {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.peer, self.call.collective()) {
-            (Some(peer), Some(Collective::Send)) => write!(f, "{} to rank {peer}", self.call),
+            (Some(peer), Some(collective)) if collective.is_outgoing() => {
+                write!(f, "{} to rank {peer}", self.call)
+            }
             (Some(peer), _) => write!(f, "{} from rank {peer}", self.call),
             (None, _) => write!(f, "{}", self.call),
         }

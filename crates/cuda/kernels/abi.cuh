@@ -23,7 +23,7 @@ enum Operator : u32 { SUM, PROD, MAX, MIN, AVG, PRE_MUL_SUM, AND, OR, XOR };
 // passes it on to the other ranks' receive[p].
 enum DataFlow : u32 { MOVE, REDUCE, TWO_SHOT, REDUCE_GATHER, SCATTER_ALL_GATHER };
 enum Protocol : u32 { LL, SIMPLE, DIRECT };
-enum ResultCode : u32 { SUCCEEDED, STOPPED, MISMATCHED, TIMED_OUT, ABANDONED };
+enum ResultCode : u32 { SUCCEEDED, STOPPED, MISMATCHED, TIMED_OUT, ABANDONED, DEREGISTERED };
 enum OnFailure : u32 { RELEASE, HOLD, TRAP };
 
 struct Signature {
@@ -126,6 +126,23 @@ struct PeerArgs {
   char* staging;
   ChunkedSpan send;
   ChunkedSpan receive;
+  // What turns the peer's address of its input, and of its output, into ours.
+  u64 input_shift;
+  u64 output_shift;
+};
+
+// What follows the sum in a fused all-reduce.
+struct NormParams {
+  char* data;  // The sums, which become the result. Null if there is no norm.
+  char* residual;
+  const char* weight;  // Null if the norm is left to a later kernel.
+  char* quantized;     // May be null.
+  char* scales;        // One float to read, or with `per_row` one to write for each row.
+  u64 rows;
+  u32 hidden;
+  float epsilon;
+  u32 data_type;
+  u32 per_row;
 };
 
 struct CollectiveParams {
@@ -137,7 +154,7 @@ struct CollectiveParams {
   u32 ranks;
   u32 flow;
   u32 protocol;
-  u32 reachable;  // Whether peers can use our buffers, and we theirs.
+  u32 reachable;  // Ranks can use each other's buffers if all have the same, and it is not 0.
   u32 pairwise;   // Whether each pair has its own count.
   u32 multicast;  // Whether a MOVE sends every rank the same.
   u32 element_shift;
@@ -148,6 +165,11 @@ struct CollectiveParams {
   u32 root;
   u32 blocks;
   u32 only_sends;  // Whether an LL call may end without hearing from the peers.
+  // A Direct all-reduce may ignore the spans. Each block then takes `shared_tiles` tiles of the
+  // whole output, and the ranks share the work on each.
+  u32 shared_tiles;
+  u32 shared_tile_bytes;
+  NormParams norm;
   BufferLayout buffer_layout;
   PeerArgs peers[MAX_PEERS];
 };
@@ -262,6 +284,52 @@ struct P2pParams {
   Arguments arguments;
 };
 
+constexpr int MAX_WINDOWS = 4096;
+constexpr int PUT_BLOCKS = 32;
+
+// A rank's part of a window. Windows are numbered from 1, alike on all ranks.
+struct WindowEntry {
+  u64 number;
+  char* start;
+  u64 bytes;
+};
+
+// A rank's windows, in device memory that the ranks of its island map. They go by their places
+// there.
+struct WindowTable {
+  u64 signals[MAX_PEERS];           // How many each has sent.
+  u32 busy[MAX_PEERS][PUT_BLOCKS];  // Whether a block of its put may be writing a window.
+  WindowEntry entries[MAX_WINDOWS];
+};
+
+// For one peer. They live on the device, because the host never sees a graph replay.
+struct SignalCounts {
+  u64 sent;
+  u64 received;  // Through a FIFO.
+  u64 consumed;
+};
+
+// A put, a signal or a wait.
+struct OneSidedParams {
+  WaitContext wait_context;
+  Signature signature;
+  Connection connection;  // Unless it is proxied, it has only the peer.
+  WindowTable* table;     // The target's, if that is in reach.
+  SignalCounts* counts;
+  ByteSpan input;
+  u64 destination;  // Its address if the target is in reach, and otherwise its offset.
+  u64 number;       // Of the window.
+  u32 entry;        // Of the window in the target's table.
+  u32 sender;       // Its place in the island.
+  u64 proxies;
+};
+
+struct RetireParams {
+  WindowTable* table;
+  u32 first;
+  u32 end;
+};
+
 // A *program* is a schedule of crates/plan, as a kernel reads it. Its offsets count from its start.
 enum Place : u8 { INPUT, OUTPUT, SCRATCH, PEER };
 enum Form : u8 { LEAF, PARTIAL, FINISHED };
@@ -342,6 +410,11 @@ __device__ inline bool operator==(const Signature& a, const Signature& b) {
 }
 __device__ inline DataType type_of(const Signature& call) {
   return DataType(call.kind >> 8 & 0xff);
+}
+// 1 if the input is f32, and only the output has the call's type, of half that size.
+__device__ inline u32 narrowing_of(const Signature& call) { return call.kind >> 31; }
+__device__ inline DataType input_type_of(const Signature& call) {
+  return narrowing_of(call) ? F32 : type_of(call);
 }
 __device__ inline Operator operator_of(const Signature& call) {
   return Operator(call.kind >> 16 & 0xff);

@@ -71,6 +71,10 @@ __device__ __noinline__ void copy_to_sinks(u32 first, const char* input, u64 off
     copy_unaligned(sink(index), input + offset, whole, bytes);
 }
 
+struct Range {
+  u64 start, end;
+};
+
 struct BlockState {
   BlockWaiter waiter;
   Counters* counters;
@@ -80,7 +84,8 @@ struct BlockState {
   // From the headers, ours included.
   u32 tiles;
   bool all_reachable;
-  // A bit for each rank whose header is missing, or shows that it will fail too.
+  // A bit for each rank that will not use our buffers: its header is missing, or shows that it will
+  // fail too, or the ranks will use staging.
   u32 inactive_ranks;
 };
 
@@ -112,10 +117,9 @@ struct Block {
           blockIdx.x;
       shared.tiles = 1;
     } else if (threadIdx.x == THREADS / 2 + WARP) {
-      const PeerArgs& own = call.peers[call.rank];
-      const ChunkedSpan& output = call.flow == REDUCE_GATHER ? own.send : own.receive;
+      const ChunkedSpan& input = call.peers[call.rank].send;
       reduction.begin(call.signature, call.rank, call.ranks, call.flow == TWO_SHOT);
-      reduction.set_chunks(offset(output, 0), output.bytes, output.chunk, call.blocks, false);
+      reduction.set_chunks(offset(input, 0), input.bytes, input.chunk, call.blocks, false);
     } else if (header_source() < call.ranks) {
       shared.peers[header_source()] = call.peers[header_source()];
     }
@@ -162,6 +166,27 @@ struct Block {
       act(at, u32(min(span.bytes - at, u64(span.chunk))));
   }
 
+  // The bytes of the output that are this block's in a tile which the ranks share.
+  __device__ Range shared_tile(u32 tile) const {
+    const u64 total = call.signature.count << call.element_shift;
+    const u64 start = (u64(tile) * call.blocks + blockIdx.x) * call.shared_tile_bytes;
+    return {min(start, total), min(start + call.shared_tile_bytes, total)};
+  }
+
+  // For one thread: makes this rank's share of that tile the work of the next reduction.
+  __device__ void share_tile(u32 tile) const {
+    constexpr u32 LINE = 128;
+    const Range all = shared_tile(tile);
+    const u32 share =
+        (u32(all.end - all.start) + call.ranks * LINE - 1) / (call.ranks * LINE) * LINE;
+    const u64 start = min(all.start + call.rank * share, all.end),
+              end = min(start + share, all.end);
+    const u32 narrows = narrowing_of(call.signature);
+    reduction.set_chunks(start << narrows, start < end ? end << narrows : 0, share << narrows, 1,
+                         false);
+    reduction.sink_count = call.ranks;
+  }
+
   // A rank's place among the sinks. The first is the root's if there is one, and otherwise ours.
   __device__ u32 sink_index(u32 rank) const {
     const u32 first = call.flow > TWO_SHOT ? call.root : call.rank;
@@ -202,6 +227,7 @@ struct Block {
       const uint4 element = load_unaligned((const char*)scalar, 1 << call.element_shift);
       scalar = CallHeader::join(element.x, element.y);
     }
+    const bool is_whole = call.shared_tiles != 0;
     return {shared.before.calls + 1,
             (call.pairwise ? span.bytes >> call.element_shift : call.signature.count) & ~VALID,
             call.signature.kind,
@@ -209,8 +235,11 @@ struct Block {
             call.tiles,
             call.reachable,
             scalar,
-            send(rank).start,
-            receive(rank).start};
+            send(is_whole ? 0 : rank).start,
+            receive(!is_whole             ? rank
+                    : call.flow == REDUCE ? call.rank
+                                          : 0)
+                .start};
   }
 
   __device__ void send_header() const {
@@ -223,7 +252,7 @@ struct Block {
   template <Protocol protocol>
   __device__ void receive_headers(bool blocking) const {
     const u32 rank = header_source();
-    bool inactive = false;
+    bool inactive = false, differs = false;
     CallHeader received = {};
     if (rank < call.ranks) {
       received = make_header(rank, receive(rank));
@@ -242,14 +271,21 @@ struct Block {
         shared.waiter.theirs = {received.sequence, received.count, received.kind, received.detail};
         if (call.pairwise) shared.waiter.call.count = count;
       }
+      differs = valid && (received.reachable != call.reachable || call.reachable == 0);
       reduction.scalars[rank] = received.scalar;
       if (protocol != LL && received.tiles > 1) atomicMax(&shared.tiles, received.tiles);
     }
     if (protocol == DIRECT) {
-      reduction.set_places(rank, received.send, sink_index(rank), received.receive);
-      const u32 inactive_ranks = __ballot_sync(~0u, inactive);
-      const bool all_reachable = __all_sync(~0u, rank >= call.ranks || received.reachable);
-      if (rank == 0) shared.inactive_ranks = inactive_ranks, shared.all_reachable = all_reachable;
+      const bool all_reachable = __all_sync(~0u, !differs);
+      const u32 inactive_ranks = __ballot_sync(~0u, inactive || !all_reachable);
+      if (rank == 0) {
+        shared.inactive_ranks = inactive_ranks, shared.all_reachable = all_reachable;
+        if (all_reachable && call.shared_tiles) share_tile(0);
+      }
+      __syncwarp();
+      const PeerArgs& peer = shared.peers[rank < call.ranks ? rank : 0];
+      reduction.set_places(rank, received.send + peer.input_shift, sink_index(rank),
+                           received.receive + peer.output_shift);
     }
   }
 

@@ -1,15 +1,21 @@
-// The Direct protocol: ranks of one process read and write each other's buffers, whose addresses
-// are in the headers. A block that has sent its header may not end while a peer can still use them,
-// not even when it fails.
+// The Direct protocol: ranks read and write each other's buffers, whose addresses are in the
+// headers. The ranks are threads of one process, or the buffers are in windows. A block that has
+// sent its header may not end while a peer can still use them, not even when it fails.
 #pragma once
 #include "block.cuh"
+#include "norm.cuh"
 
+// A peer that is known to be at work gets this long to finish, whatever else has failed.
+constexpr u64 DRAIN_NS = 20000000000;
+
+// `Fuses` says whether the kernel can apply a norm.
+template <bool Fuses>
 struct DirectProtocol {
   const Block& block;
   const CollectiveParams& call;
 
-  // A peer that is known to be at work gets this long to finish, whatever else has failed.
-  static constexpr u64 DRAIN_NS = 20000000000;
+  // The kernels of a process that has died get this long to be stopped.
+  static constexpr u64 DEPARTED_NS = 500000000;
   // A longer gap between two polls means that the GPU was not running this process.
   static constexpr u64 MAX_GAP_NS = 250000000;
 
@@ -44,7 +50,8 @@ struct DirectProtocol {
   __device__ void work() const {
     if (call.flow == SCATTER_ALL_GATHER) return pass_on();
     // One rank's reduction moves bits untouched, unless it multiplies.
-    if (call.flow != MOVE && (call.ranks > 1 || operator_of(call.signature) == PRE_MUL_SUM))
+    if (call.flow != MOVE && (call.ranks > 1 || operator_of(call.signature) == PRE_MUL_SUM ||
+                              narrowing_of(call.signature)))
       return reduce();
     if (call.multicast) {
       // Each rank reads its input once. Its own output may hold it already.
@@ -68,20 +75,61 @@ struct DirectProtocol {
   __device__ bool drain() const {
     const u32 peer = block.awaited_rank();
     if (block.is_peer(peer) && !(block.shared.inactive_ranks >> peer & 1)) {
-      u64 last = nanoseconds(), waited = 0;
-      while (!block.has_signalled(peer, 1)) {
+      u64 last = nanoseconds(), waited = 0, limit = DRAIN_NS;
+      while (!block.has_signalled(peer, max(call.shared_tiles, 1u))) {
         const u64 now = nanoseconds();
         waited += min(now - last, MAX_GAP_NS), last = now;
-        if (waited < DRAIN_NS) continue;
-        block.shared.waiter.fail(TIMED_OUT, peer);
+        if (waited > 1000000 && load_relaxed(&call.wait_context.status->departed[peer]))
+          limit = min(limit, waited + DEPARTED_NS);
+        if (waited < limit) continue;
+        block.shared.waiter.fail(limit < DRAIN_NS ? ABANDONED : TIMED_OUT, peer);
         break;
       }
     }
     return !block.all_failed();
   }
 
+  // The rows that a tile holds.
+  __device__ Range rows_of(u32 tile) const {
+    const u32 rows = call.shared_tile_bytes / (call.norm.hidden << call.element_shift);
+    const u64 start = (u64(tile) * call.blocks + blockIdx.x) * rows;
+    return {min(start, call.norm.rows), min(start + rows, call.norm.rows)};
+  }
+
+  // Each rank reduces its share of a tile into all outputs. Meanwhile the tile before it arrives,
+  // and is normalised while it is still in the L2.
+  __device__ __noinline__ bool run_shared_tiles() const {
+    const u32 tiles = call.shared_tiles;
+#pragma unroll 1
+    for (u32 tile = 0; tile <= tiles; tile++) {
+      if (tile < tiles) {
+        const Range bytes = block.shared_tile(tile);
+        if (Fuses && call.norm.weight)
+          prefetch_to_l2(call.norm.residual + bytes.start, bytes.end - bytes.start);
+        reduce();
+      }
+      if (tile > 0) {
+        block.await(tile);
+        if (block.all_failed()) return false;
+      }
+      if (tile < tiles) {
+        if (tile + 1 == tiles) block.launch_dependents_if_one_tile();
+        block.signal(tile + 1);
+      }
+      if (tile + 1 < tiles && thread_index() == THREADS - 1) block.share_tile(tile + 1);
+      if (Fuses && tile > 0 && call.norm.weight) {
+        const Range rows = rows_of(tile - 1);
+        normalize_rows<true>(call.norm, rows.start, rows.end, 1);
+      }
+      if (tile + 1 < tiles) __syncthreads();
+    }
+    block.finish(tiles);
+    return true;
+  }
+
   // Runs the stages from 1 on, after `handshake`.
   __device__ bool run() const {
+    if (call.shared_tiles) return run_shared_tiles();
     if (block.runs(1)) {
       work();
       block.launch_dependents_if_one_tile();

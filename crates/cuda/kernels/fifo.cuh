@@ -61,15 +61,6 @@ struct FifoEnd {
   }
 };
 
-// For one thread of each block, after a barrier. Returns whether all the others have arrived.
-__device__ inline bool is_last_to_arrive(u64* count) {
-  if (gridDim.x == 1) return true;
-  fence();
-  const bool last = atomicAdd(count, 1) == gridDim.x - 1;
-  if (last) atomicExch(count, 0), fence();
-  return last;
-}
-
 // Lets the proxy threads that have a bit in `proxies` sleep, unless another launch needs them.
 __device__ inline void dismiss_proxies(const WaitContext& at, u64 proxies) {
   if (proxies) fence();

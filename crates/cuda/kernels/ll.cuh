@@ -64,7 +64,8 @@ struct LlProtocol {
   }
 
   __device__ void collect(Item from) const {
-    if (locate(block.receive(call.flow == MOVE ? from.rank : call.rank), from).bytes == 0) return;
+    const ChunkedSpan& due = call.flow == MOVE ? block.receive(from.rank) : block.send(call.rank);
+    if (locate(due, from).bytes == 0) return;
     ulonglong2 *first = (ulonglong2*)line(call.rank, from.rank, from.vector),
                *second = (ulonglong2*)((char*)first + call.buffer_layout.line_capacity), low, high;
     const auto arrived = [&] {
@@ -87,12 +88,13 @@ struct LlProtocol {
         held[rank] = sum.has(rank) ? *arrival(rank, threadIdx.x) : sum.identity();
       store_vector(span.start, sum(held), span.bytes);
     };
-    if (with_fast_sum(call.signature, call.ranks, sum_vector)) return;
+    const u32 narrows = narrowing_of(call.signature);
+    if (!narrows && with_fast_sum(call.signature, call.ranks, sum_vector)) return;
     const ByteSpan span = block.own_chunk(output, 0);
     if (threadIdx.x < call.ranks) reduction.sources[threadIdx.x] = (char*)arrival(threadIdx.x, 0);
     if (threadIdx.x == 0) {
       reduction.sinks[0] = span.start;
-      reduction.set_chunks(0, span.bytes, output.chunk, 1, false);
+      reduction.set_chunks(0, span.bytes << narrows, output.chunk << narrows, 1, false);
     }
     __syncthreads();
     reduce_rest(0);

@@ -92,6 +92,12 @@ __device__ inline u64 nanoseconds() {
   return time;
 }
 
+__device__ inline void prefetch_to_l2(const char* start, u64 bytes) {
+#pragma unroll 1
+  for (u64 at = thread_index() * 128; at < bytes; at += THREADS * 128)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(start + at));
+}
+
 constexpr int VECTOR = 16;
 
 __device__ inline bool is_aligned(const void* at, u64 to = VECTOR) { return (u64)at % to == 0; }

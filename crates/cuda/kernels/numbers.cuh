@@ -209,3 +209,22 @@ __device__ inline uint4 pack(const Codec& codec, const typename Codec::Wide (&wi
   }
   return make_uint4(words[0], words[1], words[2], words[3]);
 }
+
+#if __CUDA_ARCH__ >= 800
+// The instruction's NaN is ours.
+template <int N>
+__device__ inline uint4 pack(const Bf16&, const float (&wide)[N]) {
+  u32 words[4] = {};
+#pragma unroll
+  for (int i = 0; i < N / 2; i++)
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(words[i]) : "f"(wide[2 * i + 1]), "f"(wide[2 * i]));
+  return make_uint4(words[0], words[1], words[2], words[3]);
+}
+#endif
+
+// Rounds a vector of floats to bf16 or f16, in the first half of the result.
+__device__ inline uint4 narrow_vector(uint4 floats, DataType type) {
+  const float wide[4] = {__uint_as_float(floats.x), __uint_as_float(floats.y),
+                         __uint_as_float(floats.z), __uint_as_float(floats.w)};
+  return type == BF16 ? pack(Bf16(), wide) : pack(Fp16(), wide);
+}

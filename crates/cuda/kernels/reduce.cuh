@@ -6,7 +6,8 @@
 
 // What a block is to reduce. A sink may be a source too.
 struct Reduction {
-  // Chunks of `chunk` bytes, `stride` apart from `offset` on, as far as `end`.
+  // Chunks of `chunk` bytes, `stride` apart from `offset` on, as far as `end`. They count the
+  // sources' bytes, of which a call that narrows has twice as many as the sinks.
   u64 offset, end;
   u32 chunk, stride;
   Signature call;
@@ -70,10 +71,13 @@ __device__ inline void reduce_any(Codec codec, const Reduction& work, Operator o
 #pragma unroll
       for (int i = 0; i < N; i++) value[i] = codec.average(value[i], ranks);
     }
-    const uint4 result = pack(codec, value);
+    const u32 narrows = Codec::IS_FLOAT && Codec::BYTES == 4 ? narrowing_of(work.call) : 0;
+    uint4 result = pack(codec, value);
+    if (narrows) result = narrow_vector(result, type_of(work.call));
 #pragma unroll 1
     for (int sink = 0; sink < sinks; sink++)
-      store_vector(work.sinks[sink] + at, result, bytes - at);
+      store_vector(work.sinks[sink] + (at >> narrows), result,
+                   min(bytes - at, u64(VECTOR)) >> narrows);
   }
 }
 
@@ -82,6 +86,7 @@ __device__ inline void reduce_any(Codec codec, const Reduction& work, Operator o
 template <class Codec, int Leaves>
 struct FastSum {
   static constexpr int LEAVES = Leaves;
+  static constexpr bool CAN_NARROW = Codec::BYTES == 4;
   int ranks;
   float scale;
 
@@ -126,7 +131,7 @@ __device__ inline void with_leaves(int ranks, float scale, Act act) {
 // Calls `act` with the fast sum for a call. Returns false if it has none.
 template <class Act>
 __device__ inline bool with_fast_sum(const Signature& call, int ranks, Act act) {
-  const DataType type = type_of(call);
+  const DataType type = input_type_of(call);
   // Dividing by a power of two gives the same bits as multiplying by its inverse.
   const bool averages = operator_of(call) == AVG && (ranks & ranks - 1) == 0;
   if (operator_of(call) != SUM && !averages || ranks < 2 || ranks > 8) return false;
@@ -158,6 +163,16 @@ __device__ inline void sum_rows(Sum sum, Access ours, u64 at) {
   }
 #pragma unroll
   for (int row = 0; row < Rows; row++) results[row] = sum(held[row]);
+  if (Sum::CAN_NARROW && narrowing_of(reduction.call)) {
+#pragma unroll
+    for (int row = 0; row < Rows; row++) {
+      const uint4 narrowed = narrow_vector(results[row], type_of(reduction.call));
+#pragma unroll 1
+      for (u32 sink = 0; sink < reduction.sink_count; sink++)
+        store_aligned<VECTOR / 2>(reduction.sinks[sink] + (at + row * STEP) / 2, narrowed);
+    }
+    return;
+  }
   const auto store = [&](Access access, char* to) {
 #pragma unroll
     for (int row = 0; row < Rows; row++) access.store(to + row * STEP, results[row]);
@@ -189,7 +204,7 @@ __device__ __noinline__ bool try_fast_sum() {
 
 // Any reduction, from byte `done` on.
 __device__ __noinline__ void reduce_rest(u64 done) {
-  with_codec(type_of(reduction.call), [&](auto codec) {
+  with_codec(input_type_of(reduction.call), [&](auto codec) {
 #pragma unroll 1
     for (u64 start = reduction.offset; start < reduction.end; start += reduction.stride)
       reduce_any(codec, reduction, operator_of(reduction.call), reduction.ranks,

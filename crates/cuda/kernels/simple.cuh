@@ -71,7 +71,8 @@ struct SimpleProtocol {
         sink = lane == 0 ? output.start : slot(peer, call.rank, stage);
       }
       reduction.set_places(lane, source, block.sink_index(peer), sink);
-      if (lane == 0) reduction.set_chunks(0, output.bytes, call.buffer_layout.tile, 1, true);
+      const u64 bytes = output.bytes << (gathers ? 0 : narrowing_of(call.signature));
+      if (lane == 0) reduction.set_chunks(0, bytes, call.buffer_layout.tile, 1, true);
     } else if (active && copies_in(stage)) {
       const ByteSpan span = block.own_chunk(block.receive(peer), tile);
       const bool is_ours = lane == 0 || scatters();

@@ -25,7 +25,8 @@ struct RunningCall {
   }
 
   __device__ bool is_wide(const Operand& operand) const {
-    return operand.place != INPUT && call.wide_forms >> operand.form & 1;
+    return operand.place == INPUT ? narrowing_of(call.signature)
+                                  : call.wide_forms >> operand.form & 1;
   }
   __device__ u32 shift(const Operand& operand) const {
     return is_wide(operand) ? 2 : call.element_shift;
@@ -56,7 +57,10 @@ struct StepTile {
   __device__ bool scales(const Operand& source) const {
     return source.place == INPUT && operator_of(running.call.signature) == PRE_MUL_SUM;
   }
-  __device__ bool only_copies() const { return step->sources == 1 && !scales(operand(0)); }
+  __device__ bool only_copies() const {
+    return step->sources == 1 && !scales(operand(0)) &&
+           running.is_wide(operand(0)) == running.is_wide(operand(1));
+  }
 
   __device__ u64 block_len(u32 index) const {
     const BlockParts parts = running.at<BlockParts>(step->blocks)[index];
@@ -91,7 +95,7 @@ struct StepTile {
     const ScheduledCall& call = running.call;
     const Operand& place = operand(index);
     if (place.place == PEER) return running.slots[index] + (piece.before << running.shift(place));
-    if (place.place == INPUT) return call.input.start + (piece.input << call.element_shift);
+    if (place.place == INPUT) return call.input.start + (piece.input << running.shift(place));
     if (place.place == OUTPUT) return call.output.start + (piece.output << call.element_shift);
     const u32 depth = running.header().depth, cell = running.at<u32>(place.offset)[piece.index];
     const u32 cell_bytes = call.tile_len << (call.wide_forms ? 2 : call.element_shift);

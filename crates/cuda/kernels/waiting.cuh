@@ -127,3 +127,12 @@ struct BlockWaiter {
     __syncthreads();
   }
 };
+
+// For one thread of each block, after a barrier. Returns whether all the others have arrived.
+__device__ inline bool is_last_to_arrive(u64* count) {
+  if (gridDim.x == 1) return true;
+  fence();
+  const bool last = atomicAdd(count, 1) == gridDim.x - 1;
+  if (last) atomicExch(count, 0), fence();
+  return last;
+}

@@ -45,6 +45,7 @@ pub(crate) mod result {
     pub(crate) const SUCCEEDED: u32 = 0;
     pub(crate) const MISMATCHED: u32 = 2;
     pub(crate) const TIMED_OUT: u32 = 3;
+    pub(crate) const DEREGISTERED: u32 = 5;
 }
 
 pub(crate) const LOGGED_CALLS: usize = 16;
@@ -139,6 +140,23 @@ pub(crate) struct PeerArgs {
     pub staging: u64,
     pub send: ChunkedSpan,
     pub receive: ChunkedSpan,
+    pub input_shift: u64,
+    pub output_shift: u64,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct NormParams {
+    pub data: u64,
+    pub residual: u64,
+    pub weight: u64,
+    pub quantized: u64,
+    pub scales: u64,
+    pub rows: u64,
+    pub hidden: u32,
+    pub epsilon: f32,
+    pub data_type: u32,
+    pub per_row: u32,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -163,6 +181,9 @@ pub(crate) struct CollectiveParams {
     pub root: u32,
     pub blocks: u32,
     pub only_sends: u32,
+    pub shared_tiles: u32,
+    pub shared_tile_bytes: u32,
+    pub norm: NormParams,
     pub buffer_layout: BufferLayout,
     pub peers: [PeerArgs; MAX_PEERS],
 }
@@ -293,6 +314,38 @@ pub(crate) struct P2pParams {
     pub lanes: u32,
     pub proxies: u64,
     pub arguments: Arguments,
+}
+
+pub(crate) const MAX_WINDOWS: usize = 4096;
+pub(crate) const PUT_BLOCKS: usize = 32;
+/// Where a table's entries start, each of three words: a window's number, start and size.
+pub(crate) const WINDOW_ENTRIES: usize = MAX_PEERS * (8 + 4 * PUT_BLOCKS);
+pub(crate) const WINDOW_ENTRY_BYTES: usize = 24;
+pub(crate) const WINDOW_TABLE_BYTES: usize = WINDOW_ENTRIES + MAX_WINDOWS * WINDOW_ENTRY_BYTES;
+pub(crate) const SIGNAL_COUNTS_BYTES: usize = 24;
+
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct OneSidedParams {
+    pub wait_context: WaitContext,
+    pub signature: Signature,
+    pub connection: Connection,
+    pub table: u64,
+    pub counts: u64,
+    pub input: ByteSpan,
+    pub destination: u64,
+    pub number: u64,
+    pub entry: u32,
+    pub sender: u32,
+    pub proxies: u64,
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct RetireParams {
+    pub table: u64,
+    pub first: u32,
+    pub end: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -436,11 +489,16 @@ mod tests {
             BufferLayout { counters flags headers lines slots line_capacity tile padding }
             ByteSpan { start bytes }
             ChunkedSpan { start bytes chunk padding }
-            PeerArgs { staging send receive }
+            PeerArgs { staging send receive input_shift output_shift }
+            NormParams { data residual weight quantized scales rows hidden epsilon data_type per_row }
+            OneSidedParams {
+                wait_context signature connection table counts input destination number entry sender proxies
+            }
+            RetireParams { table first end }
             CollectiveParams {
                 wait_context signature scalar scalar_on_device rank ranks flow protocol reachable pairwise
                 multicast element_shift line_shift tiles first_stage last_stage root blocks only_sends
-                buffer_layout peers
+                shared_tiles shared_tile_bytes norm buffer_layout peers
             }
             FusedParams { calls words_each words }
             StreamSemaphore { phases released }
@@ -471,6 +529,14 @@ mod tests {
             ("offsetof(AbortFlag, calls)", ABORT_FLAG_COUNTS as usize),
             ("offsetof(AbortFlag, blocks_owed)", ABORT_FLAG_COUNTS as usize + 8),
             ("sizeof(Counters)", COUNTERS_BYTES),
+            ("sizeof(WindowTable)", WINDOW_TABLE_BYTES),
+            ("offsetof(WindowTable, entries)", WINDOW_ENTRIES),
+            ("offsetof(WindowEntry, start)", 8),
+            ("offsetof(WindowEntry, bytes)", 16),
+            ("sizeof(WindowEntry)", WINDOW_ENTRY_BYTES),
+            ("sizeof(SignalCounts)", SIGNAL_COUNTS_BYTES),
+            ("PUT_BLOCKS", PUT_BLOCKS),
+            ("DEREGISTERED", result::DEREGISTERED as usize),
             ("THREADS", THREADS as usize),
             ("HEADER_BYTES", HEADER_BYTES),
             ("sizeof(FifoCursor)", FIFO_CURSOR_BYTES),

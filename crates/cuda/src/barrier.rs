@@ -23,8 +23,8 @@ struct BarrierCounts {
     arrivals: Vec<AtomicU64>,
     /// The stream of each rank's latest eager call.
     streams: Vec<AtomicUsize>,
-    /// By rank, peer, and whether they were sends: how many transfers have been launched.
-    transfers: Mutex<HashMap<(Rank, Rank, bool), u64>>,
+    /// By rank, peer and kind: how many messages or signals have been sent or asked for.
+    transfers: Mutex<HashMap<(Rank, Rank, Collective), u64>>,
 }
 
 pub(crate) struct LaunchBarrier {
@@ -98,17 +98,24 @@ impl LaunchBarrier {
 
     pub(crate) fn note_launched(&self, transfers: &[CollectiveArgs]) {
         for call in transfers.iter().filter(|call| self.siblings.contains(&call.root)) {
-            let key = (self.rank, call.root, call.collective == Collective::Send);
-            *lock(&self.counts.transfers).entry(key).or_default() += 1;
+            let kind = call.collective.pattern();
+            let count = if kind == Collective::WaitSignal { call.signature.count } else { 1 };
+            *lock(&self.counts.transfers).entry((self.rank, call.root, kind)).or_default() += count;
         }
     }
 
     /// A sibling that is still here and has yet to launch its end of one of `transfers`.
     pub(crate) fn unmatched(&self, transfers: &[CollectiveArgs]) -> Option<Rank> {
         let lags = |call: &&CollectiveArgs| {
-            let (counts, sends) =
-                (lock(&self.counts.transfers), call.collective == Collective::Send);
-            counts.get(&(call.root, self.rank, !sends)) < counts.get(&(self.rank, call.root, sends))
+            let (counts, ours) = (lock(&self.counts.transfers), call.collective);
+            let theirs = match ours {
+                Collective::Send => Collective::Receive,
+                Collective::Receive => Collective::Send,
+                Collective::WaitSignal => Collective::PutSignal,
+                _ => return false,
+            };
+            counts.get(&(call.root, self.rank, theirs)).unwrap_or(&0)
+                < &counts[&(self.rank, call.root, ours)]
                 && self.counts.arrivals[call.root].load(Acquire) & DEPARTED == 0
         };
         transfers

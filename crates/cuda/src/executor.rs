@@ -3,13 +3,14 @@
 
 use std::ffi::c_void;
 use std::mem::take;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use allring_base::{CollectiveArgs, ErrorKind, FifoSet, InternalError, Rank, Signature};
 use allring_control::Watcher;
 
-use crate::abi::ABORT_FLAG_COUNTS;
+use crate::abi::{ABORT_FLAG_COUNTS, NormParams, OneSidedParams};
 use crate::barrier::{BarrierState, LaunchBarrier};
 use crate::collectives::Collectives;
 use crate::context::DeviceContext;
@@ -24,17 +25,20 @@ use crate::registration::WatcherRegistration;
 use crate::scheduled::{SchedulePlanner, ScheduledLaunch};
 use crate::toolkit::Stream;
 use crate::watchdog::{Watchdog, WatchdogSettings};
+use crate::windows::{self, PendingWindow, WindowPart, Windows};
 use crate::workspace::Workspace;
+use crate::{norm, one_sided};
 
 enum LaunchPlan {
     Mapped(MappedLaunch),
     Scheduled(ScheduledLaunch),
     P2p(P2pLaunch),
+    OneSided(OneSidedParams),
     /// It is all on the stream.
     Launched,
 }
 
-/// Collectives, or sends and receives, on their way onto one stream.
+/// Collectives, or sends and receives, on their way onto one stream. A fused or a one-sided call is alone.
 pub struct PendingLaunch {
     calls: Vec<CollectiveArgs>,
     /// Whether the buffers are plain allocations.
@@ -43,6 +47,8 @@ pub struct PendingLaunch {
     pub captured: bool,
     /// Made once the ranks are connected.
     plan: Option<LaunchPlan>,
+    /// Whether a fused call's norm needs a launch of its own.
+    needs_norm: bool,
     begun: bool,
     at_barrier: bool,
     /// The executor's own stream, if it runs there because a sibling's kernel is on the same stream.
@@ -78,6 +84,7 @@ pub struct DeviceExecutor {
     watchdog: Option<WatcherRegistration<Watchdog>>,
     collectives: Collectives,
     connections: Option<Connections>,
+    windows: Option<Windows>,
     replays: ReplayDemands,
     /// For arguments that are too long for a kernel's parameter.
     workspace: Workspace,
@@ -104,6 +111,7 @@ impl DeviceExecutor {
             watchdog: None,
             collectives: Collectives::default(),
             connections: None,
+            windows: None,
             replays: ReplayDemands::default(),
             workspace: Workspace::default(),
             side_stream: None,
@@ -155,6 +163,21 @@ impl DeviceExecutor {
             for (name, address) in [("input", input), ("output", output), ("scalar", scalar)] {
                 plain &= address == 0 || inspect(name, address, captured)?;
             }
+            if let Some(NormParams { residual, weight, quantized, scales, .. }) = norm::params(call)
+            {
+                let arrays = [
+                    ("residual", residual),
+                    ("weight", weight),
+                    ("quantised output", quantized),
+                    ("scale", scales),
+                ];
+                for (name, address) in arrays.into_iter().filter(|array| array.1 != 0) {
+                    inspect(name, address, captured)?;
+                }
+            }
+            if call.collective.is_one_sided() {
+                one_sided::describe(&self.device, self.windows.as_ref(), call)?;
+            }
         }
         Ok(PendingLaunch {
             calls,
@@ -162,6 +185,7 @@ impl DeviceExecutor {
             stream,
             captured,
             plan: None,
+            needs_norm: true,
             begun: false,
             at_barrier: false,
             side: None,
@@ -177,6 +201,16 @@ impl DeviceExecutor {
         Err(InternalError::new(ErrorKind::Unsupported, text))
     }
 
+    /// The context must be current.
+    fn start_watchdog(&mut self) -> Result<(), InternalError> {
+        if self.watchdog.is_none() {
+            let registration = Watchdog::start(&self.device, self.settings.clone())?;
+            deferred_free::open(&registration.watcher);
+            self.watchdog = Some(registration);
+        }
+        Ok(())
+    }
+
     /// Sets up what a launch needs, and returns the rank that it waits for, if any. Launches are connected and
     /// enqueued one at a time, in order. An error of either is fatal to the communicator.
     pub fn connect(&mut self, launch: &mut PendingLaunch) -> Result<Option<Rank>, InternalError> {
@@ -184,18 +218,23 @@ impl DeviceExecutor {
             return Ok(None);
         }
         let _current = self.device.gpu.enter()?;
-        let watchdog = match &self.watchdog {
-            Some(registration) => &registration.watcher,
-            None => {
-                let registration = Watchdog::start(&self.device, self.settings.clone())?;
-                deferred_free::open(&registration.watcher);
-                &self.watchdog.insert(registration).watcher
-            }
-        };
+        self.start_watchdog()?;
+        let watchdog = &self.watchdog.as_ref().expect("it has been started").watcher;
         if !launch.captured {
             self.barrier.note_stream(launch.stream);
         }
         let (device, calls) = (&self.device, &launch.calls);
+        if calls[0].collective.is_one_sided() {
+            let mut params = one_sided::describe(device, self.windows.as_ref(), &calls[0])?;
+            if params.connection.proxied != 0 {
+                let connections =
+                    Connections::get_or_make(&mut self.connections, device, watchdog)?;
+                one_sided::connect(device, connections, &mut params)?;
+            }
+            params.wait_context = watchdog.wait_context();
+            launch.plan = Some(LaunchPlan::OneSided(params));
+            return Ok(None);
+        }
         if calls[0].is_point_to_point() {
             let connections = Connections::get_or_make(&mut self.connections, device, watchdog)?;
             let awaited = connections.connect_local(
@@ -211,7 +250,13 @@ impl DeviceExecutor {
         let awaited = self.collectives.connect(device, watchdog, &mut self.connections)?;
         match (&mut self.collectives, &mut self.connections) {
             (Collectives::Mapped(peers), _) => {
-                let plan = peers.plan(calls, launch.plain, device.group.rank(), watchdog);
+                let plan = peers.plan(
+                    calls,
+                    (launch.plain, self.windows.as_ref()),
+                    device.group.rank(),
+                    watchdog,
+                );
+                launch.needs_norm = !plan.normalizes();
                 launch.plan = Some(LaunchPlan::Mapped(plan));
             }
             (Collectives::Scheduled(scheduled), Some(connections)) => {
@@ -333,6 +378,19 @@ impl DeviceExecutor {
                     params.wait_context = watchdog.wait_context();
                     gpu.transfers.launch(params, *grid, stream)?;
                 }
+                (LaunchPlan::OneSided(params), _, connections) => {
+                    if let Some(Connections { demand, .. }) = connections {
+                        self.replays.before_launch(
+                            demand,
+                            params.proxies,
+                            stream,
+                            launch.captured,
+                        )?;
+                    }
+                    let is_outgoing = launch.calls[0].collective.is_outgoing();
+                    let kernel = if is_outgoing { &gpu.put_signal } else { &gpu.wait_signal };
+                    kernel.launch(params, one_sided::grid(&self.device, params), stream)?;
+                }
                 _ => return Ok(false),
             }
         }
@@ -342,8 +400,11 @@ impl DeviceExecutor {
 
     /// Makes later calls, and later work on the caller's stream, follow a launch.
     fn finish_launch(&mut self, launch: &PendingLaunch) -> Result<(), InternalError> {
-        // SAFETY: `prepare`'s caller vouches for the stream.
+        // SAFETY: `prepare`'s caller vouches for the stream and the buffers.
         unsafe {
+            if launch.needs_norm {
+                norm::enqueue(&self.device, &launch.calls[0], launch.target().cast())?;
+            }
             self.order.after_call(launch.target().cast(), launch.captured)?;
             launch.side.map_or(Ok(()), |side| self.join(side, &[launch.stream]))
         }
@@ -413,6 +474,40 @@ impl DeviceExecutor {
         unsafe { Event::after(self.device.gpu, stream) }
     }
 
+    /// What the other ranks must know of this one's part of a window, and a descriptor if they can map it.
+    pub fn offer_window(
+        &self,
+        start: u64,
+        bytes: usize,
+    ) -> Result<(WindowPart, Option<OwnedFd>), InternalError> {
+        let _guards = (self.device.gpu.enter()?, RelaxedCapture::enter()?);
+        windows::offer(&self.device, self.windows.as_ref(), start, bytes)
+    }
+
+    /// Returns the rank that it waits for, until the window is registered. An error is fatal to the communicator.
+    pub fn register_window(
+        &mut self,
+        window: &mut PendingWindow,
+    ) -> Result<Option<Rank>, InternalError> {
+        let _guards = (self.device.gpu.enter()?, RelaxedCapture::enter()?);
+        self.start_watchdog()?;
+        let windows = match &mut self.windows {
+            Some(windows) => windows,
+            none => none.insert(Windows::new(&self.device)?),
+        };
+        windows.register(&self.device, window)
+    }
+
+    /// Does nothing, and returns `false`, until the streams have passed every call so far.
+    pub fn deregister_window(&mut self, key: u64) -> Result<bool, InternalError> {
+        let _guards = (self.device.gpu.enter()?, RelaxedCapture::enter()?);
+        let is_idle = self.is_idle()?;
+        if let Some(windows) = self.windows.as_mut().filter(|_| is_idle) {
+            windows.deregister(key, self.device.group.rank())?;
+        }
+        Ok(is_idle)
+    }
+
     /// Whether the streams have passed every call so far.
     pub fn is_idle(&self) -> Result<bool, InternalError> {
         self.order.is_idle()
@@ -479,10 +574,14 @@ impl Drop for DeviceExecutor {
         };
         watchdog.sync_page.get().inspect(|sync_page| sync_page.depart());
         self.connections.iter().for_each(|connections| connections.depart(&self.device));
-        let Self { collectives, connections, replays, workspace, .. } = self;
+        if let (Some(windows), Ok(_current)) = (&self.windows, self.device.gpu.enter()) {
+            let _relaxed = RelaxedCapture::enter();
+            windows.depart(&self.device);
+        }
+        let Self { collectives, connections, windows, replays, workspace, .. } = self;
         deferred_free::close(
             watchdog,
-            (take(collectives), take(connections), take(replays), take(workspace)),
+            (take(collectives), take(connections), take(windows), take(replays), take(workspace)),
         );
     }
 }

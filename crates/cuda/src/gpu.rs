@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use sys::CUdevice_attribute as Attribute;
 
 use crate::abi::{
-    CollectiveParams, FusedParams, P2pParams, PostParams, ScheduleParams, StoreParams, THREADS,
+    CollectiveParams, FusedParams, NormParams, OneSidedParams, P2pParams, PostParams, RetireParams,
+    ScheduleParams, StoreParams, THREADS,
 };
 use crate::devices::{self, read_attribute};
 use crate::driver::{self, RelaxedCapture, cu, fault, sys};
@@ -43,6 +44,10 @@ pub struct Gpu {
     pub(crate) collectives: Kernel<FusedParams>,
     pub(crate) transfers: Kernel<P2pParams>,
     pub(crate) scheduled: Kernel<ScheduleParams>,
+    pub(crate) rms_norm: Kernel<NormParams>,
+    pub(crate) put_signal: Kernel<OneSidedParams>,
+    pub(crate) wait_signal: Kernel<OneSidedParams>,
+    pub(crate) retire_windows: Kernel<RetireParams>,
     pub(crate) store_words: Kernel<StoreParams>,
     pub(crate) post_semaphores: Kernel<PostParams>,
     /// Whether a collective's launch can overlap the end of the kernel before it.
@@ -111,6 +116,10 @@ impl Gpu {
             collectives: Kernel::find(module, c"collectives")?,
             transfers: Kernel::find(module, c"transfers")?,
             scheduled: Kernel::find(module, c"scheduled")?,
+            rms_norm: Kernel::find(module, c"rms_norm")?,
+            put_signal: Kernel::find(module, c"put_signal")?,
+            wait_signal: Kernel::find(module, c"wait_signal")?,
+            retire_windows: Kernel::find(module, c"retire_windows")?,
             store_words: Kernel::find(module, c"store_words")?,
             post_semaphores: Kernel::find(module, c"post_semaphores")?,
             launches_early,

@@ -19,7 +19,9 @@ const FILES: &[(&str, &str)] = &files!(
     "fifo.cuh",
     "ll.cuh",
     "memory.cuh",
+    "norm.cuh",
     "numbers.cuh",
+    "one_sided.cu",
     "reduce.cuh",
     "schedule.cu",
     "semaphores.cu",
@@ -33,6 +35,7 @@ const FILES: &[(&str, &str)] = &files!(
 const PROGRAM: &str = r#"
 #include "semaphores.cu"
 #include "collective.cu"
+#include "one_sided.cu"
 #include "schedule.cu"
 #include "store.cu"
 #include "transfer.cu"

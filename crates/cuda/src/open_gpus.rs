@@ -49,6 +49,10 @@ impl Gpu {
                 Grid::of(1),
                 stream.raw,
             )?;
+            self.rms_norm.launch(&Default::default(), Grid::of(1), stream.raw)?;
+            self.put_signal.launch(&Default::default(), Grid::of(1), stream.raw)?;
+            self.wait_signal.launch(&Default::default(), Grid::of(1), stream.raw)?;
+            self.retire_windows.launch(&Default::default(), Grid::of(1), stream.raw)?;
             self.post_semaphores.launch(&PostParams::default(), Grid::of(1), stream.raw)?;
         }
         stream.synchronize()

@@ -8,8 +8,8 @@ use allring_os::{Mapping, shared_memory};
 use crate::Gpu;
 use crate::driver::fault;
 use crate::memory::Registered;
-use crate::staging::StagingBuffer;
 use crate::toolkit::Stream;
+use crate::virtual_memory::VirtualMapping;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum MemoryKind {
@@ -28,7 +28,7 @@ impl MemoryKind {
 
 /// One rank's mapping. Its functions need the context to be current.
 pub(crate) enum SharedBuffer {
-    Peer(StagingBuffer),
+    Peer(VirtualMapping),
     Pinned(Registered),
 }
 
@@ -48,7 +48,7 @@ impl SharedBuffer {
             MemoryKind::Peer if !gpu.info.shareable => {
                 Err(fault("its GPU has no virtual memory calls"))
             }
-            MemoryKind::Peer => StagingBuffer::create(gpu, bytes, zeroed)
+            MemoryKind::Peer => VirtualMapping::create(gpu, bytes, zeroed)
                 .map(|(buffer, descriptor)| (Self::Peer(buffer), descriptor)),
             MemoryKind::Pinned => {
                 let descriptor = shared_memory().map_err(system)?;
@@ -65,7 +65,7 @@ impl SharedBuffer {
         bytes: usize,
     ) -> Result<Self, InternalError> {
         match kind {
-            MemoryKind::Peer => StagingBuffer::import(gpu, descriptor, bytes).map(Self::Peer),
+            MemoryKind::Peer => VirtualMapping::import(gpu, descriptor, bytes).map(Self::Peer),
             MemoryKind::Pinned => {
                 Registered::new(gpu, Mapping::new(descriptor.as_fd(), bytes).map_err(system)?)
                     .map(Self::Pinned)

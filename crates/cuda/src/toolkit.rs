@@ -52,10 +52,16 @@ impl Stream {
 
     /// Copies to the start of `buffer`, in stream order. The bytes are not needed after this returns.
     pub fn write(&self, buffer: &Buffer, bytes: &[u8]) -> Result<(), InternalError> {
-        let len = bytes.len().min(buffer.bytes);
-        // SAFETY: both hold `len` bytes, and the driver stages pageable memory before it returns.
+        // SAFETY: the buffer holds that many.
+        unsafe { self.write_at(buffer.start, &bytes[..bytes.len().min(buffer.bytes)]) }
+    }
+
+    /// # Safety
+    /// There must be room for the bytes at `to`.
+    pub unsafe fn write_at(&self, to: u64, bytes: &[u8]) -> Result<(), InternalError> {
+        // SAFETY: the caller vouches for `to`, and the driver stages pageable memory before it returns.
         unsafe {
-            on!(self.gpu, cuMemcpyHtoDAsync_v2(buffer.start, bytes.as_ptr().cast(), len, self.raw))
+            on!(self.gpu, cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), self.raw))
         }
     }
 
@@ -66,7 +72,7 @@ impl Stream {
     }
 
     /// Waits for the stream, and reads from an address that the driver checks.
-    pub(crate) fn read_into(&self, from: u64, into: &mut [u8]) -> Result<(), InternalError> {
+    pub fn read_into(&self, from: u64, into: &mut [u8]) -> Result<(), InternalError> {
         let (to, bytes) = (into.as_mut_ptr().cast(), into.len());
         // SAFETY: there is room, and the copy ends before this returns.
         unsafe { on!(self.gpu, cuMemcpyDtoHAsync_v2(to, from, bytes, self.raw)) }?;

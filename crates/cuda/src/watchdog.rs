@@ -136,6 +136,10 @@ impl Watchdog {
                     (peer, theirs),
                 )
             }
+            result::DEREGISTERED => match ours.collective() {
+                Some(Collective::WaitSignal) => InternalError::late_put(peer, self.group.rank()),
+                _ => InternalError::late_put(self.group.rank(), peer),
+            },
             result::TIMED_OUT => {
                 let (mut late, call) = (self.late_peers(), format!("CUDA call {ours}"));
                 late.extend((!late.contains(&peer)).then_some(peer));

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 
-use allring::{Buffers, Call, DataType};
+use allring::{Buffers, Call, Communicator, DataType, Op};
 use allring_base::{Collective, InternalError};
 use allring_cuda::{Gpu, StreamCopy, is_pageable};
 
@@ -14,18 +14,61 @@ use crate::handle_cache;
 use crate::operators::{built_in_operator, built_in_type, data_type, operator};
 use crate::status::{ApiResult, NcclError, index};
 
-struct CallArguments {
-    collective: Collective,
-    input: *const c_void,
-    output: *mut c_void,
-    count: usize,
-    data_type: c_int,
-    operator: c_int,
+pub(crate) struct CallArguments {
+    pub collective: Collective,
+    pub input: *const c_void,
+    pub output: *mut c_void,
+    pub count: usize,
+    pub data_type: c_int,
+    pub operator: c_int,
     /// Or the peer of a send or receive.
-    root: c_int,
-    handle: NcclHandle,
-    stream: *mut c_void,
-    config: *const CallConfig,
+    pub root: c_int,
+    pub handle: NcclHandle,
+    pub stream: *mut c_void,
+    pub config: *const CallConfig,
+}
+
+/// Where a call's arrays are.
+#[derive(Clone, Copy)]
+pub(crate) struct Placement {
+    /// Set for CUDA memory.
+    pub stream: Option<*mut c_void>,
+}
+
+impl Placement {
+    /// # Safety
+    /// As for [`Buffers::host`] or [`Buffers::cuda`].
+    #[inline(always)]
+    pub(crate) unsafe fn buffers(
+        self,
+        data_type: DataType,
+        [(input, input_len), (output, output_len)]: [(*const c_void, usize); 2],
+    ) -> Buffers<'static> {
+        // SAFETY: the caller's requirements are the same.
+        unsafe {
+            match self.stream {
+                None => Buffers::host(data_type, input, input_len, output.cast_mut(), output_len),
+                Some(stream) => Buffers::cuda(
+                    data_type,
+                    input,
+                    input_len,
+                    output.cast_mut(),
+                    output_len,
+                    stream,
+                ),
+            }
+        }
+    }
+}
+
+/// A call whose buffers have been sized and placed.
+pub(crate) struct PlacedCall {
+    pub placement: Placement,
+    pub data_type: DataType,
+    /// The input and the output, with their lengths.
+    pub spans: [(*const c_void, usize); 2],
+    pub op: Op,
+    root: usize,
 }
 
 #[inline(always)]
@@ -66,6 +109,14 @@ unsafe fn copy(
 }
 
 impl CallArguments {
+    /// The input and the output of `count` elements a part, as far as the rank uses them.
+    #[inline(always)]
+    fn spans(&self, comm: &Communicator, root: usize, count: usize) -> [(*const c_void, usize); 2] {
+        let parts = self.collective.parts(comm.size(), comm.rank() == root);
+        let [input, output] = parts.map(|parts| count.saturating_mul(parts));
+        [(used(self.input, input), input), (used(self.output, output), output)]
+    }
+
     /// Makes the usual call on host memory at once, with no lock and no atomic instruction. Any other is left.
     ///
     /// # Safety
@@ -85,13 +136,9 @@ impl CallArguments {
             #[inline(always)]
             |comm| {
                 let root = usize::try_from(self.root).ok().filter(|&root| root < comm.size())?;
-                let [input_len, output_len] = collective
-                    .parts(comm.size(), comm.rank() == root)
-                    .map(|parts| count.saturating_mul(parts));
-                let (input, output) = (used(input, input_len), used(output, output_len).cast_mut());
+                let spans = self.spans(comm, root, count);
                 // SAFETY: the caller's requirements are the same.
-                let buffers =
-                    unsafe { Buffers::host(data_type, input, input_len, output, output_len) };
+                let buffers = unsafe { Placement { stream: None }.buffers(data_type, spans) };
                 let call = Call::from_parts(collective, buffers, op, Some(root), 0, [&[]; 2])
                     .called_from(caller);
                 Some(comm.run_inline(call).map(drop).map_err(Into::into))
@@ -103,14 +150,23 @@ impl CallArguments {
     /// As for `describe`.
     #[inline(never)]
     unsafe fn post(self) -> ApiResult {
-        // SAFETY: the caller's requirements are the same.
-        group::post(unsafe { self.describe() })
+        let collective = self.collective;
+        let make = |PlacedCall { placement, data_type, spans, op, root }| {
+            // SAFETY: the caller's requirements are the same.
+            let buffers = unsafe { placement.buffers(data_type, spans) };
+            Ok(Call::from_parts(collective, buffers, op, Some(root), 0, [&[]; 2]))
+        };
+        // SAFETY: as above.
+        group::post(unsafe { self.describe(make) })
     }
 
     /// # Safety
     /// The buffers and the stream must be valid until the call has ended, and the config until this returns.
     #[inline]
-    unsafe fn describe(self) -> Result<DeferredCall, NcclError> {
+    pub(crate) unsafe fn describe(
+        self,
+        make: impl FnOnce(PlacedCall) -> Result<Call<'static>, NcclError>,
+    ) -> Result<DeferredCall, NcclError> {
         let Self { collective, mut count, stream, .. } = self;
         let (nccl_comm, mut data_type, root) = (
             handle::find(self.handle)?,
@@ -129,10 +185,7 @@ impl CallArguments {
         if peer.is_some() {
             (count, data_type) = (count.saturating_mul(data_type.size()), DataType::U8);
         }
-        let [input_len, output_len] = collective
-            .parts(comm.size(), comm.rank() == root)
-            .map(|parts| count.saturating_mul(parts));
-        let (input, output) = (used(self.input, input_len), used(self.output, output_len));
+        let [(input, input_len), output_span @ (output, _)] = self.spans(comm, root, count);
         let on_host = is_on_host(&nccl_comm, [input, output], count);
         let host_stream = match nccl_comm.device.filter(|_| on_host) {
             // SAFETY: the caller's requirements are the same.
@@ -149,23 +202,12 @@ impl CallArguments {
         // SAFETY: the caller's requirements are the same.
         let (copied, copy) =
             in_place.then(|| unsafe { copy(input, bytes, device, stream) }).transpose()?.unzip();
-        let input = copied.unwrap_or(input);
+        let spans = [(copied.unwrap_or(input), input_len), output_span];
         // SAFETY: the caller's requirements are the same.
-        let buffers = unsafe {
-            CallConfig::check(self.config)?;
-            match on_host {
-                true => Buffers::host(data_type, input, input_len, output.cast_mut(), output_len),
-                false => Buffers::cuda(
-                    data_type,
-                    input,
-                    input_len,
-                    output.cast_mut(),
-                    output_len,
-                    stream,
-                ),
-            }
-        };
-        let call = Call::from_parts(collective, buffers, op, Some(root), 0, [&[]; 2])
+        let max_blocks = unsafe { CallConfig::parse(self.config) }?;
+        let placement = Placement { stream: (!on_host).then_some(stream) };
+        let call = make(PlacedCall { placement, data_type, spans, op, root })?
+            .max_cuda_blocks(max_blocks)
             .called_from(allring_pystack::caller_without_gil());
         let stream = (!on_host).then_some(stream.addr());
         Ok(DeferredCall { nccl_comm, call, copy, peer, stream, host_stream })

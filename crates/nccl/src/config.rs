@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::num::NonZeroUsize;
+use std::time::Duration;
 
 use allring_base::variables::{self, parse_switch};
 
@@ -173,12 +174,12 @@ pub(crate) struct CallConfig {
 }
 
 impl CallConfig {
-    /// Refuses what is more than a hint.
+    /// Returns its limit on thread blocks, and refuses what else is more than a hint.
     ///
     /// # Safety
     /// `config` must be null or as long as its header says, and its text must be null or terminated.
     #[inline]
-    pub(crate) unsafe fn check(config: *const Self) -> Result<(), NcclError> {
+    pub(crate) unsafe fn parse(config: *const Self) -> Result<Option<NonZeroUsize>, NcclError> {
         // SAFETY: all zeros is a valid value, and the caller vouches for the rest.
         let config = unsafe { read(config, Self { blocks: [UNSET; 2], ..std::mem::zeroed() }) }?;
         // SAFETY: as above.
@@ -192,6 +193,33 @@ impl CallConfig {
         if !config.launch_event.is_null() {
             return Err(NcclError::usage("allring does not provide launchCompletionEvent"));
         }
-        check_blocks(config.blocks)
+        check_blocks(config.blocks)?;
+        Ok(usize::try_from(config.blocks[1]).ok().and_then(NonZeroUsize::new))
+    }
+}
+
+/// `ncclSimInfo_t`.
+#[repr(C)]
+pub(crate) struct Estimate {
+    header: Header,
+    microseconds: f32,
+}
+
+impl Estimate {
+    /// # Safety
+    /// `estimate` must be null, or as long as its header says.
+    pub(crate) unsafe fn write(estimate: *mut Self, time: Duration) -> Result<(), NcclError> {
+        const MAGIC: u32 = 0x7468_5283;
+        // SAFETY: the caller vouches for the header, and so for the rest.
+        match unsafe { estimate.cast::<Header>().as_ref() } {
+            Some(&Header { size, magic: MAGIC, .. }) if size >= size_of::<Self>() => {
+                // SAFETY: as above.
+                unsafe { (*estimate).microseconds = time.as_secs_f32() * 1e6 };
+                Ok(())
+            }
+            _ => Err(NcclError::argument(
+                "the structure is null, or was not set up with its initialiser",
+            )),
+        }
     }
 }

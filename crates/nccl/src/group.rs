@@ -1,8 +1,10 @@
 //! When work runs: at once, at the end of its thread's group, or in the background.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::sync::{Arc, LazyLock, Mutex};
+use std::time::Duration;
 
 use allring::{Call, State};
 use allring_base::variables::{foreign, parse_switch};
@@ -10,6 +12,7 @@ use allring_base::{InternalError, lock};
 use allring_cuda::{Gpu, is_captured, synchronize_stream};
 use allring_os::fork::PerProcess;
 
+use crate::config::Estimate;
 use crate::handle::NcclComm;
 use crate::status::{ApiResult, ApiStatus, NcclError, catch_panic};
 
@@ -106,6 +109,18 @@ pub(crate) fn post(posted: Result<DeferredCall, NcclError>) -> ApiResult {
             wait_if_asked(&nccl_comm, stream).map(Into::into)
         }
         posted => GroupBatch { calls: vec![posted], ..GroupBatch::default() }.launch(),
+    }
+}
+
+/// Posts several calls as a group.
+pub(crate) fn post_all(posted: Result<Vec<DeferredCall>, NcclError>) -> ApiResult {
+    match posted {
+        Ok(calls) if is_open() => {
+            GROUP.with_borrow_mut(|group| group.batch.calls.extend(calls));
+            Ok(ApiStatus::Done)
+        }
+        Ok(calls) => GroupBatch { calls, ..GroupBatch::default() }.launch(),
+        Err(error) => post(Err(error)),
     }
 }
 
@@ -308,10 +323,17 @@ export! {
     }
 
     /// As in NCCL, this ends the group without making its calls.
-    fn ncclGroupSimulateEnd(_estimate: *mut c_void) {
-        if let Some(NcclGroup { batch, .. }) = close()? {
-            GroupBatch { calls: Vec::new(), ..batch }.launch()?;
+    fn ncclGroupSimulateEnd(estimate: *mut Estimate) {
+        let Some(NcclGroup { mut batch, first_error, .. }) = close()? else { return Ok(ApiStatus::Done) };
+        let calls = std::mem::take(&mut batch.calls);
+        let status = batch.launch()?;
+        first_error.map_or(Ok(()), Err)?;
+        // A communicator's calls follow each other, and different communicators' run side by side.
+        let mut times = BTreeMap::<_, Duration>::new();
+        for DeferredCall { nccl_comm, call, .. } in &calls {
+            *times.entry(Arc::as_ptr(nccl_comm)).or_default() += nccl_comm.comm()?.estimate(call)?;
         }
-        Err::<(), _>(NcclError::usage("allring does not provide time estimates"))
+        // SAFETY: the C caller vouches for the pointer.
+        unsafe { Estimate::write(estimate, times.into_values().max().unwrap_or_default()) }.map(|()| status)
     }
 }

@@ -14,6 +14,7 @@ use allring_os::fork::PerProcess;
 use crate::config::ParsedConfig;
 use crate::handle_cache;
 use crate::status::{ApiResult, ApiStatus, NcclError};
+use crate::windows::RegisteredWindow;
 
 pub(crate) type NcclHandle = usize;
 
@@ -41,6 +42,9 @@ pub(crate) struct Records {
     pub operators_made: c_int,
     /// The tokens of registered buffers.
     pub registered: BTreeSet<NcclHandle>,
+    pub windows: BTreeMap<NcclHandle, RegisteredWindow>,
+    /// Whether the latest window was of CUDA memory, which signals then go with.
+    pub signals_on_gpu: Option<bool>,
 }
 
 /// Runs a communicator's background work in FIFO order.

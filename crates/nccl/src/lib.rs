@@ -40,6 +40,7 @@ macro_rules! export_with_pnccl {
 mod calls;
 mod config;
 mod destroy;
+mod extensions;
 mod group;
 mod handle;
 mod handle_cache;
@@ -50,3 +51,4 @@ mod queries;
 mod status;
 mod teams;
 mod unsupported;
+mod windows;

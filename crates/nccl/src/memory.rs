@@ -1,39 +1,41 @@
-//! Allocation and registration. Every kind of memory works unregistered, so a registration is only a record.
+//! Allocation and registration. Every kind of memory works unregistered, so a buffer's registration is only a record.
 
+use std::any::Any;
 use std::collections::BTreeMap;
-use std::ffi::{c_int, c_void};
-use std::sync::Mutex;
+use std::ffi::c_void;
+use std::sync::{Arc, Mutex};
 
-use allring_base::{InternalError, lock};
-use allring_cuda::Gpu;
-use allring_cuda::toolkit::{Buffer, Stream};
+use allring::{CudaBuffer, SharedBuffer};
+use allring_base::lock;
 use allring_os::fork::PerProcess;
-use allring_transport::shm::SharedPages;
 
 use crate::handle::{self, NcclHandle};
 use crate::init::current_device;
 use crate::status::{NcclError, write_result};
 
-enum Allocation {
-    Device(Buffer),
-    Host(SharedPages),
+/// A window has a reference too, so memory that is freed first stays until that is deregistered.
+type Allocation = Arc<dyn Any + Send + Sync>;
+
+/// Each with its size, by address.
+static ALLOCATIONS: PerProcess<Mutex<BTreeMap<usize, (Allocation, usize)>>> = PerProcess::new();
+
+fn allocate(bytes: usize) -> Result<*mut c_void, NcclError> {
+    let (start, allocation): (_, Allocation) = match current_device() {
+        Some(device) => {
+            CudaBuffer::new(device, bytes).map(|buffer| (buffer.start(), Arc::new(buffer) as _))?
+        }
+        None => SharedBuffer::<u8>::zeroed(bytes)
+            .map(|mut buffer| (buffer.as_mut_ptr().cast(), Arc::new(buffer) as _))?,
+    };
+    lock(ALLOCATIONS.get()).insert(start.addr(), (allocation, bytes));
+    Ok(start)
 }
 
-static ALLOCATIONS: PerProcess<Mutex<BTreeMap<usize, Allocation>>> = PerProcess::new();
-
-fn allocate(bytes: usize) -> Result<*mut c_void, InternalError> {
-    let allocation = match current_device() {
-        Some(device) => Allocation::Device(Stream::new(Gpu::get(device)?)?.allocate(bytes)?),
-        None => Allocation::Host(SharedPages::new(bytes).map_err(|error| {
-            InternalError::system(format_args!("allocating {bytes} bytes"), error)
-        })?),
-    };
-    let start = match &allocation {
-        Allocation::Device(buffer) => buffer.start(),
-        Allocation::Host(pages) => pages.start().cast(),
-    };
-    lock(ALLOCATIONS.get()).insert(start.addr(), allocation);
-    Ok(start)
+/// The memory from `ncclMemAlloc` that holds `address`.
+pub(crate) fn allocation_at(address: usize) -> Option<Allocation> {
+    let allocations = lock(ALLOCATIONS.get());
+    let (start, (allocation, bytes)) = allocations.range(..=address).next_back()?;
+    (address - start < *bytes).then(|| Arc::clone(allocation))
 }
 
 fn unregistered() -> NcclError {
@@ -75,31 +77,5 @@ export! {
     fn ncclCommDeregister(handle: NcclHandle, token: NcclHandle) {
         let known = handle::with(handle, |nccl_comm| lock(&nccl_comm.records).registered.remove(&token))?;
         if token == 0 || known { Ok(()) } else { Err(unregistered()) }
-    }
-
-    /// A window is a pointer to device memory, which clients' kernels follow. So, as NCCL does where it has no
-    /// symmetric memory, this succeeds with a null one.
-    fn ncclCommWindowRegister(
-        handle: NcclHandle,
-        start: *mut c_void,
-        bytes: usize,
-        window: *mut NcclHandle,
-        _flags: c_int,
-    ) {
-        handle::find(handle)?;
-        // SAFETY: the C caller vouches for the pointer.
-        unsafe { write_result(window, 0) }?;
-        if start.is_null() || bytes == 0 { Err(NcclError::argument("the buffer is null or empty")) } else { Ok(()) }
-    }
-
-    fn ncclCommWindowDeregister(handle: NcclHandle, window: NcclHandle) {
-        handle::find(handle)?;
-        if window == 0 { Ok(()) } else { Err(unregistered()) }
-    }
-
-    fn ncclWinGetUserPtr(handle: NcclHandle, _window: NcclHandle, start: *mut *mut c_void) {
-        handle::find(handle)?;
-        // SAFETY: the C caller vouches for the pointer.
-        unsafe { write_result(start, std::ptr::null_mut()) }
     }
 }

@@ -22,7 +22,6 @@ unsupported! {
         ncclGetPeerDevicePointer ncclGetCftDeviceLeInfo ncclGetMultimemDevicePointer
         ncclGinBarrierCreateRequirement ncclGinInboxA2ACreateRequirement ncclGinOutboxCreateRequirement
         ncclLLA2ACreateRequirement ncclLsaBarrierCreateRequirement;
-    "one-sided signals": ncclPutSignal ncclSignal ncclWaitSignal;
     "growing a communicator": ncclCommGetUniqueId ncclCommGrow;
     "suspending a communicator": ncclCommSuspend ncclCommResume ncclCommMemStats;
     "encryption": ncclSetEncryption;

@@ -35,7 +35,7 @@ fn output_of(command: &mut Command) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-const PROGRAMS: &[&str] = &["collectives", "lifecycle", "misuse"];
+const PROGRAMS: &[&str] = &["collectives", "inference", "lifecycle", "misuse"];
 
 fn run_programs(programs: &[&str], include: &Path, under: &[&str]) {
     let folder = TempDir::new().unwrap();
@@ -44,6 +44,7 @@ fn run_programs(programs: &[&str], include: &Path, under: &[&str]) {
     if !include.starts_with(CRATE) {
         fs::write(folder.join("cuda_runtime.h"), CUDA_RUNTIME).unwrap();
         fs::write(folder.join("cuda_fp16.h"), "").unwrap();
+        fs::copy(own_header().join("allring.h"), folder.join("allring.h")).unwrap();
     }
     for program in programs {
         let mut compile = Command::new("cc");
@@ -115,7 +116,13 @@ fn exports(library: &Path) -> BTreeSet<String> {
 fn the_library_exports_the_api_and_nothing_else() {
     let listed =
         include_str!("symbols.txt").lines().flat_map(|name| [name.into(), format!("p{name}")]);
-    assert_eq!(exports(&library()), listed.chain(["ncclResetDebugInitInternal".into()]).collect());
+    let others = [
+        "ncclResetDebugInitInternal",
+        "allringAllReduceRmsNorm",
+        "allringAllReduceNarrow",
+        "allringReduceScatterNarrow",
+    ];
+    assert_eq!(exports(&library()), listed.chain(others.map(String::from)).collect());
     assert!(output_of(Command::new("readelf").arg("-d").arg(library())).contains("[libnccl.so.2]"));
 }
 

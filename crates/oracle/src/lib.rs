@@ -4,11 +4,13 @@
 #![forbid(unsafe_code)]
 
 mod inputs;
+mod norm;
 mod reference;
 mod rng;
 mod small_floats;
 
 use allring_base::{DataType, Operator};
+pub use norm::{NormedRow, narrow};
 pub use rng::Rng;
 
 /// The kind of values in the inputs.

@@ -13,7 +13,7 @@ mod widening;
 
 pub use algorithms::{Plan, Problem, SCHEDULED, aggregated_all_reduce, schedule};
 pub use cost::prices::{self, message_limit};
-pub use cost::{Choice, CostModel, aggregation_pays, predict};
+pub use cost::{Choice, CostModel, aggregation_pays, predict, predict_message};
 pub use schedule::{Cursor, DEPTH, Form, Place, Schedule, Source, Step, WINDOW};
 pub use topology::{Nic, Placement, Topology};
 pub use widening::Widening;

@@ -1,6 +1,6 @@
 //! How much larger than an element a reduction's values are on their way.
 
-use allring_base::{DataType, Operator};
+use allring_base::{CollectiveArgs, DataType, Operator};
 
 use crate::{Form, Schedule};
 
@@ -27,6 +27,15 @@ impl Widening {
             Operator::PreMulSum => Self { leaf: wide, partial: wide },
             _ if ordered => Self { leaf: 1, partial: wide },
             _ => Self::NONE,
+        }
+    }
+
+    /// As [`of`](Self::of), for a call whose input may be wide already.
+    #[inline]
+    pub fn of_call(call: &CollectiveArgs, ordered: bool) -> Self {
+        match call.signature.has_wide_input() {
+            true => Self { leaf: 2, partial: 2 },
+            false => Self::of(call.data_type, call.operator, ordered),
         }
     }
 

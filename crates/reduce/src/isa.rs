@@ -60,6 +60,8 @@ pub(crate) trait Isa {
         counts: [usize; 2],
     );
     unsafe fn unary<L: UnaryLoop>(from: *const u8, to: *mut u8, count: usize, argument: u64);
+    /// `work` must be inlined always, to be compiled for the set.
+    unsafe fn run(work: impl FnOnce());
 
     /// Stores a batch at `to`, which is aligned to its size or to a line, past the cache where the set can.
     #[inline(always)]
@@ -91,6 +93,11 @@ macro_rules! loops {
         unsafe fn unary<L: UnaryLoop>(from: *const u8, to: *mut u8, count: usize, argument: u64) {
             // SAFETY: the caller's requirements are the same.
             unsafe { L::run::<Self>(from, to, count, argument) }
+        }
+
+        $(#[$features])?
+        unsafe fn run(work: impl FnOnce()) {
+            work();
         }
     };
 }

@@ -5,10 +5,12 @@ mod codec;
 mod float_mode;
 mod isa;
 mod kernels;
+mod norm;
 mod reducer;
 mod streaming;
 
 pub use isa::InstructionSet;
+pub use norm::rms_norm;
 pub use reducer::{Encoding, Operand, Reducer, Target};
 pub use streaming::{
     AHEAD, LINE, copy_reclaiming, copy_streaming, prefetch, prefetch_for_write,

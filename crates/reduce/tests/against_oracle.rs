@@ -1,10 +1,10 @@
 //! Every instruction set of this processor, bit for bit against the scalar oracle.
 
-use allring_base::{DataType, Keyword, Operator};
-use allring_oracle::{Data, Reduction, Rng};
+use allring_base::{DataType, Keyword, NormArgs, Operator};
+use allring_oracle::{Data, NormedRow, Reduction, Rng};
 use allring_plan::order;
 use allring_reduce::{
-    Encoding, InstructionSet, Operand, Reducer, Target, copy_reclaiming, copy_streaming,
+    Encoding, InstructionSet, Operand, Reducer, Target, copy_reclaiming, copy_streaming, rms_norm,
 };
 
 fn reduce(
@@ -119,6 +119,43 @@ fn copies_are_exact_at_any_length_and_alignment() {
             // SAFETY: both vectors are longer than `start + len`.
             unsafe { copy(from.as_ptr(), to[start..].as_mut_ptr(), len) };
             assert_eq!(to, [&vec![0; start], &from[..len], &vec![0; 1000 - start - len]].concat());
+        }
+    }
+}
+
+#[test]
+fn rms_norm_matches_at_any_row_length() {
+    let mut rng = Rng::new(9);
+    for round in 0..600 {
+        let data_type = rng.pick(&[DataType::Bf16, DataType::F16, DataType::F32]);
+        let data = if round % 3 == 0 { Data::Awkward } else { Data::Ordinary };
+        let longest = rng.pick(&[3, 40, 3000]);
+        let (hidden, per_row, seed) = (1 + rng.below(longest), round % 2 == 0, rng.bits());
+        let drawn = Reduction { data_type, operator: Operator::Sum, ranks: 3, data };
+        let [sum, residual, weight] = [0, 1, 2].map(|array| drawn.input(seed, array, hidden));
+        let due =
+            NormedRow::new(data_type, [&sum, &residual, &weight], 1e-6, (!per_row).then_some(0.01));
+        for set in InstructionSet::available() {
+            let (mut output, mut updated) = (sum.clone(), residual.clone());
+            let (mut quantized, mut scale) = (vec![0; hidden], 0.01f32.to_ne_bytes());
+            let norm = NormArgs {
+                hidden,
+                epsilon: 1e-6,
+                residual: updated.as_mut_ptr(),
+                weight: weight.as_ptr(),
+                quantized: quantized.as_mut_ptr(),
+                scales: scale.as_mut_ptr(),
+                per_row,
+            };
+            // SAFETY: the arrays are distinct, and each holds one row.
+            unsafe { rms_norm(set, data_type, output.as_mut_ptr(), hidden, &norm) };
+            let matches = [
+                output == due.output,
+                updated == due.residual,
+                quantized == due.quantized,
+                scale[..] == due.scale,
+            ];
+            assert_eq!(matches, [true; 4], "{} {drawn:?} of {hidden}", set.name());
         }
     }
 }

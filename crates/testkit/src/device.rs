@@ -1,10 +1,10 @@
 //! Where a checked call's buffers live.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
 use std::ops::DerefMut;
 
-use allring::{Buffers, Communicator, DataType, SharedBuffer};
+use allring::{Buffers, Communicator, CudaBuffer, DataType, SharedBuffer, Window};
 use allring_cuda::Gpu;
 use allring_cuda::toolkit::{Buffer, Stream};
 
@@ -19,16 +19,28 @@ pub enum TestDevice {
         stream: Stream,
         spares: RefCell<Vec<Buffer>>,
     },
+    /// Buffers are parts of one that peers can map, which is used round and round.
+    Shareable {
+        stream: Stream,
+        buffer: CudaBuffer,
+        bytes: usize,
+        used: Cell<usize>,
+    },
 }
 
 /// Bytes on a device.
-pub(crate) enum TestMemory<'d> {
+pub enum TestMemory<'d> {
     Host(Box<dyn DerefMut<Target = [u8]> + Send>),
     Cuda {
         stream: &'d Stream,
         buffer: Option<Buffer>,
         len: usize,
         spares: &'d RefCell<Vec<Buffer>>,
+    },
+    Part {
+        stream: &'d Stream,
+        start: *mut c_void,
+        len: usize,
     },
 }
 
@@ -40,14 +52,29 @@ impl TestDevice {
         Ok(Self::Cuda { stream: Stream::new(Gpu::get(ordinal)?)?, spares: RefCell::default() })
     }
 
+    pub fn shareable(ordinal: usize, bytes: usize) -> Result<Self, Failure> {
+        let (stream, buffer) = (Stream::new(Gpu::get(ordinal)?)?, CudaBuffer::new(ordinal, bytes)?);
+        Ok(Self::Shareable { stream, buffer, bytes, used: Cell::new(0) })
+    }
+
     pub fn stream(&self) -> Option<&Stream> {
         match self {
             Self::Host | Self::Shared => None,
-            Self::Cuda { stream, .. } => Some(stream),
+            Self::Cuda { stream, .. } | Self::Shareable { stream, .. } => Some(stream),
         }
     }
 
-    pub(crate) fn allocate(&self, len: usize) -> Result<TestMemory<'_>, Failure> {
+    pub fn allocate(&self, len: usize) -> Result<TestMemory<'_>, Failure> {
+        if let Self::Shareable { stream, buffer, bytes, used } = self {
+            assert!(len <= *bytes);
+            let offset = if used.get() + len <= *bytes { used.get() } else { 0 };
+            used.set((offset + len).next_multiple_of(256));
+            return Ok(TestMemory::Part {
+                stream,
+                start: buffer.start().wrapping_byte_add(offset),
+                len,
+            });
+        }
         let Self::Cuda { stream, spares } = self else {
             return Ok(TestMemory::Host(match self {
                 Self::Shared => Box::new(SharedBuffer::zeroed(len)?),
@@ -58,6 +85,18 @@ impl TestDevice {
         let spare = spares.borrow_mut().extract_if(.., |spare| spare.capacity() == capacity).next();
         let buffer = Some(spare.map_or_else(|| stream.allocate(capacity), Ok)?);
         Ok(TestMemory::Cuda { stream, buffer, len, spares })
+    }
+
+    /// # Safety
+    /// As for [`Communicator::register_window`].
+    pub unsafe fn register(
+        &self,
+        comm: &Communicator,
+        memory: &mut TestMemory<'_>,
+    ) -> allring::Result<Window> {
+        let all = (memory.start(), memory.bytes());
+        // SAFETY: the caller's requirements are the same.
+        unsafe { comm.register_window(self.buffers(DataType::U8, all, all)) }
     }
 
     /// Waits for the calls made so far.
@@ -87,30 +126,45 @@ impl TestDevice {
 }
 
 impl TestMemory<'_> {
-    pub(crate) fn start(&mut self) -> *mut c_void {
+    pub fn start(&mut self) -> *mut c_void {
         match self {
             Self::Host(bytes) => bytes.as_mut_ptr().cast(),
             Self::Cuda { buffer, .. } => {
                 buffer.as_ref().map_or(std::ptr::null_mut(), Buffer::start)
             }
+            Self::Part { start, .. } => *start,
         }
     }
 
-    pub(crate) fn write(&mut self, bytes: &[u8]) -> Result<(), Failure> {
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Host(bytes) => bytes.len(),
+            Self::Cuda { len, .. } | Self::Part { len, .. } => *len,
+        }
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> Result<(), Failure> {
+        assert_eq!(bytes.len(), self.bytes());
         match self {
             Self::Host(memory) => memory.copy_from_slice(bytes),
             Self::Cuda { stream, buffer, .. } => {
                 stream.write(buffer.as_ref().ok_or("no buffer")?, bytes)?
             }
+            // SAFETY: the part is that long.
+            Self::Part { stream, start, .. } => unsafe { stream.write_at(*start as u64, bytes) }?,
         }
         Ok(())
     }
 
-    pub(crate) fn read(&self) -> Result<Vec<u8>, Failure> {
+    pub fn read(&self) -> Result<Vec<u8>, Failure> {
         Ok(match self {
             Self::Host(bytes) => bytes.to_vec(),
             Self::Cuda { stream, buffer, len, .. } => {
                 stream.read(buffer.as_ref().ok_or("no buffer")?, *len)?
+            }
+            Self::Part { stream, start, len } => {
+                let mut bytes = vec![0; *len];
+                stream.read_into(*start as u64, &mut bytes).map(|()| bytes)?
             }
         })
     }

@@ -3,13 +3,15 @@
 mod case;
 mod checked_call;
 mod device;
+mod norm_case;
 mod shared_check;
 
 pub use allring_base::{Collective, Keyword, Operator};
-pub use allring_oracle::{Data, Reduction, Rng};
+pub use allring_oracle::{Data, Reduction, Rng, narrow};
 pub use case::Case;
 pub use checked_call::CheckedCall;
-pub use device::TestDevice;
+pub use device::{TestDevice, TestMemory};
+pub use norm_case::{CheckedNorm, NormCase, Quantization};
 pub use shared_check::count_wrong;
 
 /// Any error, with its message.

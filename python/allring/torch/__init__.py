@@ -2,21 +2,26 @@
 
 import torch.distributed as dist
 
-from .._errors import InvalidArgumentError
-from ._base import NAME, backends_of
+from ._base import NAME, allring_backends
 from ._channel import Options
+from ._layers import ColumnParallelLinear, RowParallelLinear
+from ._operators import all_reduce_rms_norm, register_window
 from ._select import Implementation
 
-__all__ = ["Options", "check", "register"]
+__all__ = [
+    "ColumnParallelLinear",
+    "Options",
+    "RowParallelLinear",
+    "all_reduce_rms_norm",
+    "check",
+    "register",
+    "register_window",
+]
 
 
 def check(group: dist.ProcessGroup | None = None) -> None:
     """Raises the cause if a call of `group`, or the default group, has failed. It never waits."""
-    group = dist.group.WORLD if group is None else group
-    backends = backends_of(group) if isinstance(group, dist.ProcessGroup) else {}
-    if not backends:
-        raise InvalidArgumentError(f'expected a group of the backend "{NAME}", not {group!r}')
-    for backend in backends.values():
+    for backend in allring_backends(group).values():
         backend.check()
 
 

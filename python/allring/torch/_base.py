@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from .._errors import UnsupportedError
+from .._errors import InvalidArgumentError, UnsupportedError
 from ._calls import Calls
 from ._channel import Channel, Options
 
@@ -124,3 +124,12 @@ def backends_of(group: dist.ProcessGroup) -> dict[torch.device, Base]:
     # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps them.
     inner = {device: getattr(each, "wrapped_pg", each) for device, each in found.items()}
     return {device: each for device, each in inner.items() if isinstance(each, Base)}
+
+
+def allring_backends(group: dist.ProcessGroup | None) -> dict[torch.device, Base]:
+    """As `backends_of`, for a group that the user gave, where `None` is the default one."""
+    group = dist.group.WORLD if group is None else group
+    backends = backends_of(group) if isinstance(group, dist.ProcessGroup) else {}
+    if not backends:
+        raise InvalidArgumentError(f'expected a group of the backend "{NAME}", not {group!r}')
+    return backends

@@ -243,6 +243,19 @@ class Channel:
             raise
         return True
 
+    def run_plain(self, name: str, data: Tensor, out: Tensor, op: object) -> None:
+        """Makes a blocking collective on plain tensors. `op` is as the library takes it."""
+        call = (name, span(data), span(out), op, None, 0, None)
+        if data.is_cuda:
+            streams = self._for_device(data.device)
+            return streams.run(lambda stream: streams.comm.run((*call, stream)))
+        self._finish_copies()
+        self._run((*call, 0), NO_TIMEOUT)
+
+    def register_window(self, tensor: Tensor) -> _native.Window:
+        comm = self._for_device(tensor.device).comm if tensor.is_cuda else self._host
+        return comm.register_window(span(tensor))
+
     def _own_timeout(self, timeout: timedelta) -> AbstractContextManager[None]:
         """A call's short timeout must not end an earlier collective that is still running."""
         seconds, last = timeout.total_seconds(), self._last_started

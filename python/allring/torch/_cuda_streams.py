@@ -19,7 +19,7 @@ from ._timeouts import NO_TIMEOUT
 from ._work import Work, ends_by
 
 # Puts a call, with its copies, on the current stream, whose address it is given.
-Enqueue = Callable[[int], None]
+Enqueue = Callable[[int], object]
 
 
 def is_capturing(stream: torch.cuda.Stream) -> bool:

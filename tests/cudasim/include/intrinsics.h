@@ -49,6 +49,14 @@ inline int __syncthreads_or(int predicate) { return sim_barrier(predicate) != 0;
 inline void __syncwarp(unsigned mask = ~0u) { sim_ballot(mask, false); }
 inline unsigned __ballot_sync(unsigned mask, int predicate) { return sim_ballot(mask, predicate); }
 inline int __all_sync(unsigned mask, int predicate) { return sim_ballot(mask, !predicate) == 0; }
+inline float __shfl_xor_sync(unsigned mask, float value, int distance) {
+  static __shared__ volatile float lanes[1024];
+  lanes[threadIdx.x] = value;
+  __syncwarp(mask);
+  value = lanes[threadIdx.x ^ distance];
+  __syncwarp(mask);
+  return value;
+}
 inline void __threadfence() { sim_fence(false); }
 inline void __threadfence_system() { sim_fence(true); }
 inline void __nanosleep(unsigned) { sim_yield(); }
@@ -155,6 +163,7 @@ inline float fabsf(float value) { return __builtin_fabsf(value); }
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdiv_rn(float a, float b) { return a / b; }
+inline float __fsqrt_rn(float value) { return __builtin_sqrtf(value); }
 inline double __dadd_rn(double a, double b) { return a + b; }
 inline double __dmul_rn(double a, double b) { return a * b; }
 inline double __ddiv_rn(double a, double b) { return a / b; }

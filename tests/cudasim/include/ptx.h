@@ -16,6 +16,15 @@ inline void mov_u64(u64& to, u64 from) { to = from; }
 
 inline void cvt_f32_f16(float& to, u16 from) { to = sim_widen_f16(from); }
 inline void cvt_rn_f16_f32(u16& to, float from) { to = sim_narrow_f16(from); }
+inline void cvt_rn_bf16x2_f32(u32& to, float high, float low) {
+  const auto round = [](float value) {
+    const u32 bits = __float_as_uint(value);
+    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  };
+  to = round(high) << 16 | round(low);
+}
+
+inline void prefetch_global_L2(const void*) {}
 
 inline void fence_acq_rel_gpu() { sim_fence(false); }
 inline void fence_acq_rel_sys() { sim_fence(true); }

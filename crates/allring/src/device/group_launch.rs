@@ -1,9 +1,9 @@
 //! Puts a group's CUDA calls on their streams.
 //!
 //! Communicators go in an order that all ranks share, since a GPU may run their kernels one after another.
-//! A communicator's collectives go in order, and then all its sends and receives at once. Where two
-//! communicators' calls share a stream, or one's sends and receives span several, they run on a stream of
-//! the communicator's own, between a fork and a join, so that none waits behind another.
+//! A communicator's collectives go in order, then its puts, then all its sends and receives at once, and last its
+//! waits for signals. Where two communicators' calls share a stream, or one's calls between two ranks span several,
+//! they run on a stream of the communicator's own, between a fork and a join, so that none waits behind another.
 
 use std::collections::VecDeque;
 use std::ffi::c_void;
@@ -25,6 +25,10 @@ use crate::{CancelToken, Error, Result};
 /// How long a communicator's calls wait for an earlier communicator's set-up. The peers may not have grouped theirs,
 /// and need ours before they come to that.
 const ORDER_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub(crate) fn no_device() -> InternalError {
+    InternalError::invalid("CUDA buffers need a communicator with `Options::cuda_device`")
+}
 
 /// One communicator's calls.
 struct CommBatch<'a> {
@@ -57,15 +61,7 @@ impl<'a> CommBatch<'a> {
     fn prepare(entries: &[(&'a Arc<CommState>, &CollectiveArgs, CallSite)]) -> Result<Self> {
         let (state, _, call_site) = entries[0];
         let refuse = |call_site: CallSite, fault| call_site.error(&state.info.group, fault);
-        let no_device = || {
-            refuse(
-                call_site,
-                InternalError::invalid(
-                    "CUDA buffers need a communicator with `Options::cuda_device`",
-                ),
-            )
-        };
-        let mut queue = lock(state.device.as_ref().ok_or_else(no_device)?);
+        let mut queue = lock(state.device.as_ref().ok_or_else(|| refuse(call_site, no_device()))?);
         if queue.proxies.have_stopped() {
             let text = "the process is exiting, and can make no more CUDA calls between hosts";
             return Err(refuse(call_site, InternalError::new(ErrorKind::Unsupported, text)));
@@ -73,8 +69,12 @@ impl<'a> CommBatch<'a> {
         if !std::mem::replace(&mut queue.used, true) {
             exit::register(state);
         }
-        let (transfers, collectives): (Vec<&_>, Vec<_>) =
+        let (mut transfers, collectives): (Vec<&_>, Vec<_>) =
             entries.iter().partition(|entry| entry.1.is_point_to_point());
+        let wants_fork = transfers.iter().any(|entry| entry.1.stream != transfers[0].1.stream);
+        let (puts, waits): (Vec<_>, Vec<_>) = transfers
+            .extract_if(.., |entry| entry.1.collective.is_one_sided())
+            .partition(|entry| entry.1.collective.is_outgoing());
         let prepare = |together: &[&(&Arc<CommState>, &CollectiveArgs, CallSite)]| {
             let (calls, &(_, first, call_site)) =
                 (together.iter().map(|entry| entry.1.clone()).collect(), together[0]);
@@ -91,14 +91,19 @@ impl<'a> CommBatch<'a> {
         };
         let can_fuse = queue.executor.can_fuse();
         let launches = collectives
-            .chunk_by(|one, other| can_fuse && one.1.stream == other.1.stream)
+            .chunk_by(|one, other| {
+                can_fuse
+                    && one.1.stream == other.1.stream
+                    && one.1.norm().or(other.1.norm()).is_none()
+            })
+            .chain(puts.chunks(1))
             .chain(transfers.chunks(usize::MAX))
+            .chain(waits.chunks(1))
             .map(prepare)
             .collect::<Result<_>>()?;
         let mut streams: Vec<_> = entries.iter().filter_map(|entry| entry.1.stream).collect();
         streams.sort_unstable();
         streams.dedup();
-        let wants_fork = transfers.iter().any(|entry| entry.1.stream != transfers[0].1.stream);
         Ok(Self {
             queue,
             launches,

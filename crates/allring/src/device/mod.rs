@@ -7,8 +7,10 @@ mod group_launch;
 mod proxy;
 mod queue;
 mod synchronize;
+mod windows;
 
 pub(crate) use dropping::{defer_drop, take_ended};
-pub(crate) use group_launch::{GroupLaunch, enqueue_one};
+pub(crate) use group_launch::{GroupLaunch, enqueue_one, no_device};
 pub(crate) use queue::{DeviceQueue, GRACE};
 pub(crate) use synchronize::{synchronize, synchronize_unless};
+pub(crate) use windows::{deregister_window, register_window};

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use allring_base::{Algorithm, CollectiveArgs, TrafficClass, log};
 use allring_control::Cause;
 use allring_plan::Cursor;
+use allring_reduce::rms_norm;
 use allring_transport::{Interest, Waiter};
 
 use super::aggregation::{Aggregation, SwitchAllReduce};
@@ -90,6 +91,18 @@ impl HostExecutor {
 
     #[inline(always)]
     fn succeed(&mut self, info: &CommInfo, args: &CollectiveArgs, algorithm: Algorithm) -> Outcome {
+        if let Some(norm) = args.norm() {
+            // SAFETY: the call was validated, and has its buffers until it ends.
+            unsafe {
+                rms_norm(
+                    self.runner.planner.instruction_set,
+                    args.data_type,
+                    args.output,
+                    args.lens[1],
+                    norm,
+                )
+            };
+        }
         info.group.call_log().end_collective(CLASS, Some(algorithm));
         self.completed += u64::from(!args.collective.is_internal());
         Outcome { source: None, algorithm: Some(algorithm) }

@@ -4,7 +4,7 @@
 
 use std::ptr;
 
-use allring_base::{Algorithm, Collective, CollectiveArgs, Keyword, Layout, Operator};
+use allring_base::{Algorithm, Collective, CollectiveArgs, Keyword, Layout};
 use allring_plan::{Cursor, Place, Step};
 use allring_reduce::{AHEAD, Encoding, LINE, Operand, Reducer, Target, copy_reclaiming};
 
@@ -72,7 +72,7 @@ impl FastCall {
             _ => planner.message_limit,
         };
         let is_plain = layout.longest().saturating_mul(widest.size()) <= limit
-            && args.operator != Operator::PreMulSum
+            && !args.has_wide_leaves()
             && !ZeroCopy::may_pull(args, info);
         (is_plain && plan.has_fast_path && plan.is_connected.get()).then_some(())?;
         let (set, size) = (planner.instruction_set, info.group.size());

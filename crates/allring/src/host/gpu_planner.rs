@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use allring_base::{Algorithm, CollectiveArgs, InternalError, Operator, TrafficClass};
+use allring_base::{Algorithm, CollectiveArgs, InternalError, TrafficClass};
 use allring_cuda::{ChosenSchedule, SchedulePlanner};
 use allring_plan::aggregated_all_reduce;
 
@@ -53,8 +53,8 @@ impl SchedulePlanner for GpuPlanner {
             id,
             schedule: &planner.plan(id).schedule,
             wide_partials: aggregated.is_some()
-                || planner.is_ordered(call)
-                || call.operator == Operator::PreMulSum,
+                || info.settings.is_ordered(call)
+                || call.has_wide_leaves(),
             aggregated: aggregated.is_some(),
         })
     }

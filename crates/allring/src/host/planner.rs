@@ -21,8 +21,6 @@ pub(super) struct Planner {
     rank: Rank,
     caches: Vec<Option<PlanCache>>,
     plans: Vec<HostPlan>,
-    /// Whether float reductions are deterministic: they keep the fixed order and wide partial results.
-    reproducible: bool,
     pub instruction_set: InstructionSet,
     pub message_limit: usize,
     /// Outputs of this many bytes would push everything else out of the cache.
@@ -44,8 +42,6 @@ impl Planner {
             rank: info.rank(),
             caches: std::iter::repeat_with(|| None).take(Collective::ALL.len() * KINDS).collect(),
             plans: Vec::new(),
-            reproducible: info.settings.reproducible
-                && info.settings.algorithm != Some(Algorithm::Ring),
             instruction_set,
             message_limit: message_limit(&info.topology),
             streaming_from: (last_level_cache() / (4 * info.local_ranks)).min(MAX_CACHED_OUTPUT),
@@ -81,12 +77,6 @@ impl Planner {
         )
     }
 
-    /// Whether the call must keep the fixed order, with partial results in the accumulator's type.
-    #[inline]
-    pub(super) fn is_ordered(&self, args: &CollectiveArgs) -> bool {
-        self.reproducible && args.collective.reduces() && args.operator.rounds(args.data_type)
-    }
-
     /// Returns the index of the call's plan.
     #[inline(always)]
     pub(super) fn choose(
@@ -94,9 +84,9 @@ impl Planner {
         info: &CommInfo,
         args: &CollectiveArgs,
     ) -> Result<usize, InternalError> {
-        let ordered = self.is_ordered(args);
+        let ordered = info.settings.is_ordered(args);
         let problem = Problem { collective: args.collective, root: args.root, ordered };
-        let widening = Widening::of(args.data_type, args.operator, ordered);
+        let widening = Widening::of_call(args, ordered);
         let kind = usize::from(ordered) + 2 * widening.index();
         let cache =
             self.caches[args.collective as usize * KINDS + kind].get_or_insert_with(|| PlanCache {

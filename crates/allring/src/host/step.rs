@@ -199,7 +199,7 @@ impl Workspace {
             let (extent, element) =
                 (piece_extent(task, step.blocks[0], tile), task.reducer.size(false));
             let (start, offset) = match buffer {
-                Place::Input => (task.args.input, extent.input * element),
+                Place::Input => (task.args.input, extent.input * task.args.input_size()),
                 _ => (task.args.output.cast_const(), extent.output * element),
             };
             let reference = task.zero_copy.reference(buffer, offset, bytes)?;
@@ -291,7 +291,9 @@ impl Workspace {
     ) -> *mut u8 {
         let element = task.args.data_type.size();
         match place {
-            Place::Input => task.args.input.cast_mut().wrapping_add(piece.extent.input * element),
+            Place::Input => {
+                task.args.input.cast_mut().wrapping_add(piece.extent.input * task.args.input_size())
+            }
             Place::Output => task.args.output.wrapping_add(piece.extent.output * element),
             Place::Peer(_) => message.cast_mut().wrapping_add(piece.before * size),
             Place::Scratch(cells) => {
@@ -329,7 +331,8 @@ impl Workspace {
         }
 
         let (mut result, mut written) = (self.operands[0].data, ptr::null());
-        if self.operands.len() > 1 || self.operands[0].encoding == Encoding::Unscaled {
+        let stored = if wide { Encoding::Accumulator } else { Encoding::Element };
+        if self.operands.len() > 1 || self.operands[0].encoding != stored {
             // One pass writes a sink, the output if that is one, and a message, which stays in the cache.
             let first = step.sinks.iter().position(|sink| *sink == Place::Output).unwrap_or(0);
             let second = self.send_buffers.iter().position(|room| !room.is_null());

@@ -1,6 +1,6 @@
 //! One call as a resumable state machine: a position in a schedule.
 
-use allring_base::{CollectiveArgs, InternalError, Layout, Operator};
+use allring_base::{CollectiveArgs, InternalError, Layout};
 use allring_control::Wait;
 use allring_plan::{Cursor, Form};
 use allring_reduce::Reducer;
@@ -58,10 +58,9 @@ impl CollectiveTask {
                 args.operator, args.data_type
             ))
         })?;
-        // A scaled leaf that was rounded for the trip would differ from the one that its sender keeps.
-        let scales = args.operator == Operator::PreMulSum;
-        let wide_partials = planner.is_ordered(&args) || scales;
-        let widest = reducer.size(scales || wide_partials && schedule.has_partials);
+        let wide_leaves = args.has_wide_leaves();
+        let wide_partials = info.settings.is_ordered(&args) || wide_leaves;
+        let widest = reducer.size(wide_leaves || wide_partials && schedule.has_partials);
         let longest = args.layout.longest();
         let limit = schedule.message_bytes(longest.saturating_mul(widest), planner.message_limit);
         // Every rank cuts tiles alike. Small calls are spared the divisions.
@@ -74,7 +73,10 @@ impl CollectiveTask {
             }
         };
         let in_place = args.collective.reduces() && std::ptr::eq(args.input, args.output);
-        let streaming = args.bytes > planner.streaming_from && !reads_output && !in_place;
+        let streaming = args.bytes > planner.streaming_from
+            && !reads_output
+            && !in_place
+            && args.norm().is_none();
         let cell_bytes = tile_len * widest;
         Ok(Self {
             args,
@@ -96,7 +98,7 @@ impl CollectiveTask {
     #[inline]
     pub(super) fn is_wide(&self, form: Form) -> bool {
         match form {
-            Form::Leaf => self.args.operator == Operator::PreMulSum,
+            Form::Leaf => self.args.has_wide_leaves(),
             Form::Partial => self.wide_partials,
             Form::Finished => false,
         }

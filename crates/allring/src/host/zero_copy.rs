@@ -35,7 +35,7 @@ fn shared(args: &CollectiveArgs) -> [Option<usize>; 2] {
     }
     let element = args.data_type.size();
     // A scaled input is not what is sent.
-    let input = arena_offset(args.input, args.lens[0] * element)
+    let input = arena_offset(args.input, args.lens[0] * args.input_size())
         .filter(|_| args.operator != Operator::PreMulSum);
     [input, arena_offset(args.output, args.lens[1] * element)]
 }

@@ -12,6 +12,9 @@ mod gpu_direct;
 mod groups;
 mod hierarchy;
 mod holding;
+mod inference;
+#[path = "../inference/checks.rs"]
+mod inference_checks;
 mod limits;
 mod ordering;
 mod paths;

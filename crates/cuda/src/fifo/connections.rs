@@ -136,8 +136,9 @@ impl Connections {
                             "{} KiB of pinned memory for rank {peer}",
                             (2 * shape.bytes()) >> 10
                         );
-                        let direct =
-                            (device.gpu_direct && set != FifoSet::Aggregator).then_some(device.gpu);
+                        let direct = (device.gpu_direct
+                            && !matches!(set, FifoSet::Aggregator | FifoSet::Puts))
+                        .then_some(device.gpu);
                         place.insert(ProxiedConnection {
                             memory,
                             served: 0,

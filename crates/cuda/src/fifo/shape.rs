@@ -83,6 +83,7 @@ impl FifoShapes {
         match set {
             FifoSet::Bulk => self.bulk,
             FifoSet::Narrow | FifoSet::Messages => self.narrow,
+            FifoSet::Puts => FifoShape { channels: 1, ..self.narrow },
             FifoSet::Aggregator => FifoShape { channels: 1, ..self.bulk },
         }
     }

@@ -2,8 +2,9 @@
 
 use allring_base::{Collective, CollectiveArgs, Layout, Rank};
 
-use crate::abi::{ChunkedSpan, CollectiveParams, DataFlow, Protocol};
+use crate::abi::{ChunkedSpan, CollectiveParams, DataFlow, NormParams, Protocol};
 use crate::gpu::Grid;
+use crate::norm;
 use crate::topology::LocalTopology;
 
 /// Up to this many bytes sent, one trip with twice the bytes beats a fence.
@@ -18,6 +19,8 @@ const LL_BYTES_PER_BLOCK: usize = 4 << 10;
 /// A launch that overlaps the kernel before it saves half a microsecond, but its blocks may be packed on
 /// the few multiprocessors that are free, which a long call would pay for.
 const MAX_EARLY_LAUNCH_TILES: u32 = 8;
+/// A block's sums should stay in the L2 until they are normalised.
+const FUSED_TILE_BYTES: usize = 64 << 10;
 const VECTOR: usize = 16;
 const CACHE_LINE: usize = 128;
 /// What a warp copies at a time.
@@ -30,32 +33,41 @@ pub(crate) struct KernelPlan {
     pub stages: u32,
 }
 
-pub(crate) fn plan(args: &CollectiveArgs, topology: &LocalTopology, rank: Rank) -> KernelPlan {
-    let (size, element) = (topology.size, args.data_type.size());
+/// `in_windows` is about this rank's buffers alone, so it changes nothing that the ranks must agree on.
+pub(crate) fn plan(
+    args: &CollectiveArgs,
+    topology: &LocalTopology,
+    rank: Rank,
+    in_windows: bool,
+) -> KernelPlan {
+    let (size, element) = (topology.size, args.input_size());
+    let narrowing = u32::from(args.signature.has_wide_input());
+    let max_blocks = topology.blocks.min(args.signature.max_blocks());
     let pairwise = args.collective == Collective::AllToAllUneven;
     // Where pairs have their own counts no rank knows the others', so the choice cannot depend on them.
     let known = if pairwise { usize::MAX } else { args.layout.longest() * element };
     let sent = known.saturating_mul(size - 1);
     let line_capacity = topology.buffer_layout.line_capacity as usize;
-    let protocol =
-        match size > 1 && sent <= MAX_LL_BYTES && known <= topology.blocks * line_capacity {
-            true => Protocol::LL,
-            false if topology.may_go_direct() => Protocol::Direct,
-            false => Protocol::Simple,
-        };
+    let protocol = match size > 1 && sent <= MAX_LL_BYTES && known <= max_blocks * line_capacity {
+        true => Protocol::LL,
+        false if topology.may_go_direct() => Protocol::Direct,
+        false => Protocol::Simple,
+    };
     let tile = topology.buffer_layout.tile as usize;
     let one_shot = match protocol {
         Protocol::LL => true,
         // No amount of data that fits the slots costs as much as another context switch.
-        Protocol::Simple if topology.time_sliced => known <= topology.blocks * tile,
+        Protocol::Simple if topology.time_sliced => known <= max_blocks * tile,
         Protocol::Simple => sent <= MAX_ONE_SHOT_BYTES,
         Protocol::Direct => false,
     };
-    let flow = match args.collective {
+    let goes_direct = protocol == Protocol::Simple && in_windows && !topology.time_sliced;
+    let protocol = if goes_direct { Protocol::Direct } else { protocol };
+    let flow = match args.collective.pattern() {
         Collective::AllReduce if !one_shot => DataFlow::TwoShot,
         Collective::Reduce if !one_shot && size > 2 => DataFlow::ReduceGather,
         Collective::Broadcast if !one_shot && size > 2 => DataFlow::ScatterAllGather,
-        collective if collective.reduces() => DataFlow::Reduce,
+        _ if args.collective.reduces() => DataFlow::Reduce,
         _ => DataFlow::Move,
     };
     let has_two_phases = !matches!(flow, DataFlow::Move | DataFlow::Reduce);
@@ -70,11 +82,8 @@ pub(crate) fn plan(args: &CollectiveArgs, topology: &LocalTopology, rank: Rank) 
         Protocol::LL => LL_BYTES_PER_BLOCK / size.next_power_of_two(),
         _ => BYTES_PER_BLOCK,
     };
-    let blocks = if pairwise {
-        topology.blocks
-    } else {
-        longest.div_ceil(per_block).clamp(1, topology.blocks)
-    };
+    let blocks =
+        if pairwise { max_blocks } else { longest.div_ceil(per_block).clamp(1, max_blocks) };
     let tiles = |bytes: usize| bytes.div_ceil(blocks * tile).max(1);
     let chunk = |bytes: usize| {
         let grain = if tiles(bytes) > 1 { BATCH } else { CACHE_LINE };
@@ -92,7 +101,7 @@ pub(crate) fn plan(args: &CollectiveArgs, topology: &LocalTopology, rank: Rank) 
         protocol,
         pairwise: pairwise.into(),
         multicast: (args.collective.pattern() == Collective::AllGather).into(),
-        element_shift: element.ilog2(),
+        element_shift: args.data_type.size().ilog2(),
         line_shift: line_width.ilog2(),
         tiles: tiles(longest) as u32,
         last_stage: u32::MAX,
@@ -107,23 +116,26 @@ pub(crate) fn plan(args: &CollectiveArgs, topology: &LocalTopology, rank: Rank) 
     let [input, output] = args.addresses();
     for (peer, peer_args) in call.peers[..size].iter_mut().enumerate() {
         let [sent, received] = blocks_with(args, flow, size, rank, peer);
-        let span = |start: u64, offset: usize, len: usize| ChunkedSpan {
-            start: start + (offset * element) as u64,
-            bytes: (len * element) as u64,
-            chunk: chunk(len * element) as u32,
+        let span = |start: u64, offset: usize, len: usize, shift: u32| ChunkedSpan {
+            start: start + ((offset * element) >> shift) as u64,
+            bytes: ((len * element) >> shift) as u64,
+            chunk: (chunk(len * element) >> shift) as u32,
             padding: 0,
         };
         if let Some(extent) = sent.map(|block| layout.extent(block)) {
-            peer_args.send = span(input, extent.input, extent.len);
+            peer_args.send = span(input, extent.input, extent.len, 0);
         }
         if let Some(extent) = received.map(|block| layout.extent(block)) {
-            peer_args.receive = span(output, extent.output, extent.len);
+            peer_args.receive = span(output, extent.output, extent.len, narrowing);
         }
     }
     // Data that is already in place is neither copied nor, on failure, overwritten.
     let own = &mut call.peers[rank];
     if flow == DataFlow::Move && own.send == own.receive {
         (own.send.bytes, own.receive.bytes) = (0, 0);
+    }
+    if protocol == Protocol::Direct && !topology.time_sliced && size > 1 {
+        share_tiles(&mut call, args);
     }
     let stages = match protocol {
         Protocol::Direct => 2,
@@ -137,6 +149,29 @@ pub(crate) fn plan(args: &CollectiveArgs, topology: &LocalTopology, rank: Rank) 
         early: !topology.time_sliced && call.tiles <= MAX_EARLY_LAUNCH_TILES,
     };
     KernelPlan { call, grid, stages }
+}
+
+/// Has the ranks of a Direct all-reduce share each tile, where the spans will not do: a norm needs whole rows, and in
+/// one shot a rank would overwrite an input that its peers are reading.
+fn share_tiles(call: &mut CollectiveParams, args: &CollectiveArgs) {
+    let (blocks, total) = (call.blocks as usize, args.lens[1] * args.data_type.size());
+    let fused = norm::params(args).map(|norm| (norm, norm.hidden as usize * args.data_type.size()));
+    let tile = match fused.filter(|(_, row)| row.is_multiple_of(VECTOR)) {
+        Some((norm, row)) => {
+            let addresses = norm.data | norm.residual | norm.weight | norm.quantized;
+            let weight = if addresses.is_multiple_of(VECTOR as u64) { norm.weight } else { 0 };
+            call.norm = NormParams { weight, ..norm };
+            row * (norm.rows as usize).div_ceil(blocks).min(FUSED_TILE_BYTES / row).max(1)
+        }
+        None if call.flow == DataFlow::Reduce
+            && args.collective.pattern() == Collective::AllReduce =>
+        {
+            call.peers[call.rank as usize].receive.chunk as usize
+        }
+        None => return,
+    };
+    (call.shared_tiles, call.shared_tile_bytes) =
+        (total.div_ceil(blocks * tile).max(1) as u32, tile as u32);
 }
 
 /// The blocks of the layout that `rank` sends `peer`, and that its output gets from `peer`.

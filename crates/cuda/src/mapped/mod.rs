@@ -12,7 +12,9 @@ use allring_os::shared_memory;
 
 use self::launch::KernelPlan;
 use crate::Gpu;
-use crate::abi::{CollectiveParams, FUSED_WORDS, FusedParams, MAX_PEERS, PeerArgs, WaitContext};
+use crate::abi::{
+    CollectiveParams, FUSED_WORDS, FusedParams, MAX_PEERS, PeerArgs, Protocol, WaitContext,
+};
 use crate::context::DeviceContext;
 use crate::driver::sys;
 use crate::gpu::Grid;
@@ -22,6 +24,7 @@ use crate::shared_buffer::{MemoryKind, SharedBuffer};
 use crate::sync_page::HostSyncPage;
 use crate::topology::{LocalTopology, RankDevice};
 use crate::watchdog::Watchdog;
+use crate::windows::{DeviceWindow, Windows};
 
 /// Finds out whether the ranks can. Its functions need the context to be current.
 pub(crate) struct MappedSetup {
@@ -51,6 +54,13 @@ pub(crate) struct MappedPeers {
 pub(crate) struct MappedLaunch {
     plans: VecDeque<KernelPlan>,
     stage: u32,
+}
+
+impl MappedLaunch {
+    /// Whether its kernel applies a fused call's norm.
+    pub(crate) fn normalizes(&self) -> bool {
+        self.plans.iter().any(|plan| plan.call.norm.weight != 0)
+    }
 }
 
 impl MappedSetup {
@@ -117,32 +127,44 @@ impl MappedPeers {
     pub(crate) fn plan(
         &self,
         calls: &[CollectiveArgs],
-        plain: bool,
+        (plain, windows): (bool, Option<&Windows>),
         rank: Rank,
         watchdog: &Watchdog,
     ) -> MappedLaunch {
-        MappedLaunch {
-            plans: calls.iter().map(|call| self.plan_one(call, plain, rank, watchdog)).collect(),
-            stage: 0,
-        }
+        let is_reachable = self.topology.one_context || self.peer_access && plain;
+        let plan = |call| {
+            let windows =
+                windows.filter(|_| !is_reachable).and_then(|windows| windows.around(call));
+            self.plan_one(call, (is_reachable, windows), rank, watchdog)
+        };
+        MappedLaunch { plans: calls.iter().map(plan).collect(), stage: 0 }
     }
 
     fn plan_one(
         &self,
         args: &CollectiveArgs,
-        plain: bool,
+        (is_reachable, windows): (bool, Option<[&DeviceWindow; 2]>),
         rank: Rank,
         watchdog: &Watchdog,
     ) -> KernelPlan {
-        let mut plan = launch::plan(args, &self.topology, rank);
+        let mut plan = launch::plan(args, &self.topology, rank, windows.is_some());
         let call = &mut plan.call;
         call.wait_context =
             WaitContext { abort_flag: self.abort_flag(rank), ..watchdog.wait_context() };
-        call.reachable = u32::from(self.topology.one_context || self.peer_access && plain);
+        call.reachable = is_reachable.into();
+        if let Some([input, output]) = windows.filter(|_| call.protocol == Protocol::Direct) {
+            // Ranks that use the same windows have all mapped them. A header has room for 31 bits.
+            let hash = (input.number << 32 | output.number).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            call.reachable = (hash >> 33) as u32 | 2;
+            for (peer, args) in call.peers[..self.topology.size].iter_mut().enumerate() {
+                [args.input_shift, args.output_shift] =
+                    [input, output].map(|window| window.shift(peer));
+            }
+        }
         for (args, staging) in call.peers.iter_mut().zip(&self.staging_buffers) {
             args.staging = staging.start();
         }
-        let bit = 1 << call.protocol as u8;
+        let bit = 1 << (call.protocol as u8 + u8::from(call.norm.data != 0));
         if self.announced.replace(self.announced.get() | bit) & bit == 0 {
             let (protocol, launches) =
                 (call.protocol, if self.topology.time_sliced { ", a stage at a time" } else { "" });

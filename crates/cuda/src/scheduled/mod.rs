@@ -99,7 +99,10 @@ impl ScheduledCollectives {
                     .proxied
                     .iter()
                     .for_each(|&(set, peer)| connections.use_channels(set, peer, channels));
-                let (call, blocks) = (call.signature, channels.min(device.fifo_blocks()));
+                let (call, blocks) = (
+                    call.signature,
+                    channels.min(device.fifo_blocks()).min(call.signature.max_blocks()),
+                );
                 log!(
                     Info,
                     Tuning,
@@ -138,7 +141,8 @@ impl ScheduledCollectives {
             };
             arguments.set(table, index, &[scheduled]);
         }
-        let blocks = blocks.min(device.fifo_blocks());
+        let limits = calls.iter().map(|call| call.signature.max_blocks());
+        let blocks = limits.fold(blocks.min(device.fifo_blocks()), usize::min);
         params.scratch =
             self.scratch.reserve(device.gpu, blocks * params.scratch_bytes as usize)?;
         let shared_bytes = 8 * params.operands.next_multiple_of(2) + max_copied as u32;

@@ -1,8 +1,6 @@
 //! Cuts a scheduled call into tiles and channels. Every rank cuts it alike.
 
-use allring_base::{
-    Collective, CollectiveArgs, ErrorKind, FifoSet, InternalError, Layout, Operator,
-};
+use allring_base::{Collective, CollectiveArgs, ErrorKind, FifoSet, InternalError, Layout};
 use allring_plan::{Form, Schedule};
 
 use crate::fifo::FifoShapes;
@@ -36,9 +34,10 @@ impl Tiling {
             ref layout => layout.clone(),
         };
         let (element, accumulator) = (call.data_type.size(), call.data_type.accumulator().size());
-        let scales = call.operator == Operator::PreMulSum;
-        let widens = wide_partials && (scales || schedule.has_partials) && accumulator > element;
-        let wide_leaves = u32::from(scales) << Form::Leaf as u32;
+        let wide_leaves = call.has_wide_leaves();
+        let widens =
+            wide_partials && (wide_leaves || schedule.has_partials) && accumulator > element;
+        let wide_leaves = u32::from(wide_leaves) << Form::Leaf as u32;
         let wide_forms = if widens { wide_leaves | 1 << Form::Partial as u32 } else { 0 };
         let (widest, longest) = (if widens { accumulator } else { element }, layout.longest());
 

@@ -85,7 +85,7 @@ static void memory(ncclComm_t comm) {
   OK(ncclCommWindowRegister(comm, start, 5000, &window, NCCL_WIN_COLL_SYMMETRIC));
   OK(ncclAllReduce(start, start, 5000, ncclUint8, ncclSum, comm, NULL));
   OK(ncclWinGetUserPtr(comm, window, &found));
-  CHECK(window == NULL && found == NULL && ((char*)start)[4999] == 2);
+  CHECK(window != NULL && found == start && ((char*)start)[4999] == 2);
   OK(ncclCommDeregister(comm, token) || ncclCommWindowDeregister(comm, window));
   REFUSED(ncclCommDeregister(comm, token), "not registered");
   REFUSED(ncclCommWindowRegister(comm, NULL, 5000, &window, 0), "null or empty");

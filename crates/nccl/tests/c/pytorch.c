@@ -205,19 +205,19 @@ static void each_call(Backend* backend) {
   OK(barrier(backend));
 }
 
-/* A pool asks for a window, and goes on with a plain registration if it gets a null one. */
 static void use_a_memory_pool(Backend* backend) {
   const size_t bytes = 1 << 21;
   float* segment;
   void* token;
-  ncclWindow_t window = (ncclWindow_t)&window;
+  ncclWindow_t window = NULL;
   OK(ncclMemAlloc((void**)&segment, bytes));
   OK(ncclCommRegister(backend->comm, segment, bytes, &token));
-  OK(ncclCommWindowRegister(backend->comm, segment, bytes, &window, NCCL_WIN_COLL_SYMMETRIC));
-  CHECK(window == NULL);
+  CALL(ncclCommWindowRegister(backend->comm, segment, bytes, &window, NCCL_WIN_COLL_SYMMETRIC));
+  CHECK(window != NULL);
   segment[0] = 1;
   CALL(ncclAllReduce(segment, segment, 1, ncclFloat, ncclSum, backend->comm, NULL));
   CHECK(segment[0] == backend->size);
+  CALL(ncclCommWindowDeregister(backend->comm, window));
   OK(ncclCommDeregister(backend->comm, token) || ncclMemFree(segment));
 }
 

@@ -5,7 +5,7 @@ pub mod prices;
 mod profile;
 
 use allring_base::{Algorithm, Keyword, Rank, Transport};
-use prices::costs;
+use prices::{GPU_BYTE, GPU_STEP, costs, port};
 use profile::{Profile, in_one_memory};
 
 use crate::algorithms::LEADERS;
@@ -137,6 +137,18 @@ pub fn predict(
     bytes: usize,
 ) -> Option<f64> {
     Some(Candidate::new(problem, algorithm, topology, widening)?.time(topology, bytes))
+}
+
+/// The nanoseconds that the model expects a message between two ranks to take.
+pub fn predict_message(topology: &Topology, rank: Rank, peer: Rank, bytes: usize) -> f64 {
+    let transport =
+        costs(if rank == peer { Transport::Shm } else { topology.transport(rank, peer) });
+    let wire = port(topology, rank, peer).map_or(0.0, |(_, byte)| byte);
+    let (step, work) = match topology.on_gpus() {
+        true => (GPU_STEP, GPU_BYTE / topology.gpu_channels() as f64),
+        false => (transport.message, transport.byte),
+    };
+    transport.latency + step + wire.max(work) * bytes as f64
 }
 
 /// Whether an all-reduce through an aggregator would beat `rival`. Each local subtree sends once,

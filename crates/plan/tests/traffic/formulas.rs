@@ -36,7 +36,7 @@ pub(crate) fn direct(case: &Case) -> Traffic {
 }
 
 pub(crate) fn multi_leader(case: &Case) -> Traffic {
-    let owned = |rank| if rank < 4 { case.block(rank) } else { 0 };
+    let owned = |rank| when(rank < 4, case.whole() / case.size().min(4));
     Traffic::from_fn(case.size(), |from, to| {
         owned(to) * case.element.leaf + owned(from) * case.element.finished
     })

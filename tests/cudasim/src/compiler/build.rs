@@ -16,7 +16,7 @@ const HEADERS: [(&str, &str); 2] = [
 
 /// `-fsanitize=thread` makes the compiler call a function before each load and store. ThreadSanitizer's
 /// library is not linked: `device::intrinsics` defines those functions.
-const FLAGS: &str = "-x c++ -include ptx.h -O1 -g1 -w -shared -fPIC -nostdlib -fno-plt -fvisibility=hidden \
+const FLAGS: &str = "-x c++ -include ptx.h -O1 -g1 -w -shared -fPIC -nostdlib -fno-plt -fno-math-errno -fvisibility=hidden \
     -fno-exceptions -fno-strict-aliasing -fwrapv -ffp-contract=off -Werror=stack-usage=1024 \
     -fsanitize=thread --param=tsan-instrument-func-entry-exit=0 --param=tsan-distinguish-volatile=1";
 

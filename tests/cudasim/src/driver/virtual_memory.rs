@@ -6,7 +6,7 @@ use std::ffi::c_int;
 use std::fs::File;
 use std::os::fd::{BorrowedFd, IntoRawFd};
 use std::os::unix::fs::FileExt;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use cudarc::driver::sys::CUresult::*;
 use cudarc::driver::sys::{
@@ -26,14 +26,17 @@ use crate::settings::{InjectedFault, SETTINGS};
 const GRANULARITY: usize = 2 << 20;
 const BY_DESCRIPTOR: HandleType = HandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
+#[derive(Clone)]
 struct PhysicalAllocation {
-    file: File,
+    file: Arc<File>,
     bytes: usize,
     owner: usize,
     exportable: bool,
 }
 
 static ALLOCATIONS: Mutex<BTreeMap<usize, PhysicalAllocation>> = Mutex::new(BTreeMap::new());
+/// The exportable ones that are mapped, by address.
+static MAPPED: Mutex<BTreeMap<usize, PhysicalAllocation>> = Mutex::new(BTreeMap::new());
 
 fn add(allocation: PhysicalAllocation) -> usize {
     let handle = state().new_handle();
@@ -72,7 +75,7 @@ extern "C" fn cuMemCreate(
     file.write_all_at(&vec![UNINITIALISED; FILLED_BYTES], 0).unwrap();
     file.write_all_at(&[SETTINGS.visible[owner] as u8], bytes as u64).unwrap();
     *handle = add(PhysicalAllocation {
-        file,
+        file: file.into(),
         bytes,
         owner,
         exportable: properties.requestedHandleTypes == BY_DESCRIPTOR,
@@ -99,6 +102,25 @@ extern "C" fn cuMemExportToShareableHandle(
     Ok(())
 }
 
+#[unsafe(no_mangle)]
+extern "C" fn cuMemRetainAllocationHandle(handle: &mut usize, address: usize) -> Result {
+    let allocation = MAPPED.lock().unwrap().get(&address).cloned();
+    *handle = add(allocation.ok_or(CUDA_ERROR_INVALID_VALUE)?);
+    Ok(())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemGetAddressRange_v2(
+    start: &mut usize,
+    bytes: &mut usize,
+    address: usize,
+) -> Result {
+    let memory = MEMORY.read().unwrap();
+    let range = &memory.find(address).ok_or(CUDA_ERROR_NOT_FOUND)?.range;
+    (*start, *bytes) = (range.start, range.len());
+    Ok(())
+}
+
 /// As with the real driver, this fails if the process cannot see the memory's device.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuMemImportFromShareableHandle(
@@ -121,7 +143,7 @@ unsafe extern "C" fn cuMemImportFromShareableHandle(
         .iter()
         .position(|&it| it == usize::from(index[0]))
         .ok_or(CUDA_ERROR_INVALID_DEVICE)?;
-    *handle = add(PhysicalAllocation { file, bytes, owner, exportable: false });
+    *handle = add(PhysicalAllocation { file: file.into(), bytes, owner, exportable: false });
     Ok(())
 }
 
@@ -157,10 +179,14 @@ unsafe extern "C" fn cuMemMap(
 ) -> Result {
     let allocations = ALLOCATIONS.lock().unwrap();
     let allocation = allocations.get(&handle).filter(|it| it.bytes == bytes && offset == 0);
-    let PhysicalAllocation { file, owner, .. } = allocation.ok_or(CUDA_ERROR_INVALID_VALUE)?;
+    let allocation @ PhysicalAllocation { file, owner, .. } =
+        allocation.ok_or(CUDA_ERROR_INVALID_VALUE)?;
+    if allocation.exportable {
+        MAPPED.lock().unwrap().insert(start, allocation.clone());
+    }
     // SAFETY: the API requires the range to be reserved.
     unsafe {
-        mmap(start as _, bytes, ProtFlags::empty(), MapFlags::SHARED | MapFlags::FIXED, file, 0)
+        mmap(start as _, bytes, ProtFlags::empty(), MapFlags::SHARED | MapFlags::FIXED, &**file, 0)
     }
     .unwrap();
     hide_from_host(start..start + bytes);
@@ -177,6 +203,7 @@ unsafe extern "C" fn cuMemUnmap(start: usize, bytes: usize) -> Result {
     let is_mapping =
         |it: &Region| matches!(it.kind, RegionKind::Mapped { .. }) && it.range.len() == bytes;
     require(MEMORY.write().unwrap().remove(start, is_mapping), CUDA_ERROR_INVALID_VALUE)?;
+    MAPPED.lock().unwrap().remove(&start);
     let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED;
     // SAFETY: the API requires a mapping's range, and no device can find it any more.
     unsafe { mmap_anonymous(start as _, bytes, ProtFlags::empty(), flags) }.unwrap();

@@ -88,6 +88,15 @@ impl Channel {
         self.links
     }
 
+    /// A put must not wait for its target's kernels.
+    pub(super) fn ask_targets_to_drain(&mut self, info: &CommInfo) {
+        for ServedFifo { fifo, .. } in &self.fifos {
+            if fifo.set == FifoSet::Puts && !fifo.is_settled() {
+                self.links.ask_to_drain(info, fifo.peer);
+            }
+        }
+    }
+
     /// A peer for which the kernels have sent data that has not left this process.
     pub(super) fn unsettled_peer(&self) -> Option<Rank> {
         self.fifos.iter().find(|served| !served.fifo.is_settled()).map(|served| served.fifo.peer)

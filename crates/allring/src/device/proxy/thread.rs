@@ -120,9 +120,10 @@ impl ProxyThread {
                 }
             }
             let mut interest = Interest::default();
-            channels
-                .iter_mut()
-                .for_each(|channel| drop(channel.links.prepare_to_sleep(info, &mut interest)));
+            for channel in &mut channels {
+                channel.ask_targets_to_drain(info);
+                channel.links.prepare_to_sleep(info, &mut interest);
+            }
             let is_draining =
                 channels.iter().any(|channel| self.has_closing_peers(channel.links.class));
             idling.rest(needed, unsettled.is_some() || is_draining, interest);

@@ -113,6 +113,7 @@ impl Aggregation {
         let CollectiveArgs { collective, data_type, operator, bytes, .. } = *args;
         if self.abandoned
             || collective != Collective::AllReduce
+            || args.signature.has_wide_input()
             || bytes == 0
             || !info.settings.switch_mode.supports(data_type, operator)
         {
@@ -126,7 +127,7 @@ impl Aggregation {
         let problem = Problem {
             collective,
             root: 0,
-            ordered: host_algorithm != Algorithm::Ring && planner.is_ordered(args),
+            ordered: host_algorithm != Algorithm::Ring && info.settings.is_ordered(args),
         };
         *self.choices.entry((bytes.ilog2(), host_algorithm, widening)).or_insert_with(|| {
             let chosen = info.settings.algorithm.is_some()

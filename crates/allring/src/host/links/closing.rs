@@ -59,6 +59,11 @@ impl Links {
         self.slots.iter_mut().filter(is_taken).for_each(LinkSlot::end);
     }
 
+    /// Has the peer's library read the link from now on, whatever its program is doing.
+    pub(crate) fn ask_to_drain(&mut self, info: &CommInfo, peer: Rank) {
+        self.slots[peer].announce_closing(info, peer, self.class);
+    }
+
     /// Without this, a peer would take the end of its link for a fault of the network.
     fn announce_on_all(&mut self, info: &CommInfo) {
         for (peer, slot) in self.slots.iter_mut().enumerate() {

@@ -4,6 +4,7 @@ use allring_base::{ErrorKind, InternalError, Rank, Signature};
 use allring_control::Cause;
 
 use super::deadline::P2pDeadline;
+use super::one_sided::HostWindows;
 use super::posted::PostedReceives;
 use super::request::P2pRequest;
 use crate::comm_info::CommInfo;
@@ -18,6 +19,7 @@ pub(super) struct ProgressContext<'a> {
     pub info: &'a CommInfo,
     pub links: &'a mut Links,
     pub receives: &'a mut PostedReceives,
+    pub windows: &'a HostWindows,
     pub arrivals: &'a mut u64,
     pub deadline: &'a mut P2pDeadline,
     pub finished: &'a mut Finished,

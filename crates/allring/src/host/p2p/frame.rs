@@ -30,6 +30,8 @@ pub(super) enum FrameKind {
     Cancel,
     /// Its count is all the credit returned so far.
     Credit,
+    /// Part of a put. Its sequence is the offset, its detail the window, and its count 1 if it is the last.
+    Put,
 }
 
 impl FrameKind {
@@ -39,7 +41,8 @@ impl FrameKind {
     }
 
     pub(super) fn decode(marked: Signature) -> (Option<Self>, Signature) {
-        let all = [Self::Eager, Self::Rts, Self::Cts, Self::Data, Self::Cancel, Self::Credit];
+        let all =
+            [Self::Eager, Self::Rts, Self::Cts, Self::Data, Self::Cancel, Self::Credit, Self::Put];
         let frame = all.into_iter().find(|&frame| frame as u32 == marked.kind >> 24);
         (frame, Signature { kind: marked.kind & 0xff_ffff, ..marked })
     }

@@ -1,11 +1,12 @@
 //! Point-to-point (p2p) sends and receives on host memory. They match
-//! by peer and tag, in order, and progress independently.
+//! by peer and tag, in order, and progress independently. Puts and signals share their links.
 #![expect(clippy::vec_box, reason = "a request is large, and moves from queue to queue")]
 
 mod context;
 mod deadline;
 mod frame;
 mod incoming;
+mod one_sided;
 mod outgoing;
 mod peer_queues;
 mod posted;
@@ -21,6 +22,7 @@ use allring_base::{
 use allring_control::Cause;
 use allring_transport::Interest;
 use deadline::P2pDeadline;
+use one_sided::HostWindows;
 use peer_queues::PeerQueues;
 use posted::PostedReceives;
 
@@ -40,6 +42,7 @@ pub(crate) struct TagMatcher {
     /// Posted, and not yet looked at.
     newly_posted: Vec<Box<P2pRequest>>,
     receives: PostedReceives,
+    pub windows: HostWindows,
     /// Counts unexpected messages, so that any-source takes the oldest.
     arrivals: u64,
     posted: u64,
@@ -67,6 +70,7 @@ impl TagMatcher {
             peers,
             newly_posted,
             receives,
+            windows: HostWindows::default(),
             arrivals: 0,
             posted: 0,
             deadline,
@@ -144,6 +148,17 @@ impl TagMatcher {
         self.state = MatcherState::Dropped;
     }
 
+    /// Reads the links of the peers that have asked for that, and says whether anything came.
+    pub(crate) fn receive_puts(&mut self, info: &CommInfo, finished: &mut Finished) -> bool {
+        if self.windows.is_empty() {
+            return false;
+        }
+        for peer in info.group.closing().peers(TrafficClass::P2p) {
+            self.peers.entry(peer).or_default().signals.is_drained = true;
+        }
+        self.progress(info, finished)
+    }
+
     /// Moves what can be moved, and says whether anything did.
     pub(crate) fn progress(&mut self, info: &CommInfo, finished: &mut Finished) -> bool {
         let ended = || InternalError::cancelled(info.rank(), "ended before the call could finish");
@@ -174,7 +189,12 @@ impl TagMatcher {
         self.links.begin_poll();
         self.check_tokens(info, finished);
         let mut newly_posted = std::mem::take(&mut self.newly_posted);
-        newly_posted.drain(..).for_each(|request| self.dispatch(request));
+        for request in newly_posted.drain(..) {
+            match request.args.collective.is_one_sided() {
+                true => self.dispatch_one_sided(request, finished),
+                false => self.dispatch(request),
+            }
+        }
         self.newly_posted = newly_posted;
         let any_source = self.receives.has_from(None);
         // Asked before looking for links: a peer's link is offered before it is known to have gone.
@@ -188,12 +208,13 @@ impl TagMatcher {
             }
         }
 
-        let Self { links, peers, receives, arrivals, deadline, .. } = self;
+        let Self { links, peers, receives, windows, arrivals, deadline, .. } = self;
         let (moved, freed_a_receive) = (false, false);
         let mut context = ProgressContext {
             info,
             links,
             receives,
+            windows,
             arrivals,
             deadline,
             finished,
@@ -230,6 +251,21 @@ impl TagMatcher {
         Ok(moved)
     }
 
+    fn dispatch_one_sided(&mut self, mut request: Box<P2pRequest>, finished: &mut Finished) {
+        if let Some(target) = request.args.put_target() {
+            let Some(number) = self.windows.number_of(target.window) else {
+                let fault = InternalError::unknown_window();
+                return finished.add(request.completion, Err(Cause { reporter: None, fault }));
+            };
+            request.args.signature.detail = number;
+        }
+        let queues = self.peers.entry(request.args.root).or_default();
+        match request.args.collective.is_outgoing() {
+            true => queues.outgoing.post_put(request),
+            false => queues.signals.waits.push_back(request),
+        }
+    }
+
     fn dispatch(&mut self, request: Box<P2pRequest>) {
         let tag = request.args.signature.detail;
         let source = match request.args.peer() {
@@ -263,6 +299,7 @@ impl TagMatcher {
         if is_news {
             withdrawn.extend(self.receives.take_if(|request| request.args.is_cancelled()));
             withdrawn.extend(self.peers.values_mut().flat_map(|c| c.outgoing.withdraw_cancelled()));
+            withdrawn.extend(self.peers.values_mut().flat_map(|c| c.signals.withdraw_cancelled()));
             let before = std::mem::take(&mut self.cancelled);
             let under_way = self.peers.values().flat_map(PeerQueues::requests);
             for request in under_way.filter(|request| request.args.is_cancelled()) {
@@ -288,7 +325,12 @@ impl TagMatcher {
         if self.receives.has_from(None) {
             interest.add_polled_source();
         }
-        self.peers.values_mut().for_each(|peer| peer.outgoing.stop_waiting_for_flush());
+        for (&peer, PeerQueues { outgoing, .. }) in &mut self.peers {
+            outgoing.stop_waiting_for_flush();
+            if outgoing.has_put && !outgoing.is_idle() {
+                self.links.ask_to_drain(info, peer);
+            }
+        }
         if self.deadline.is_scan_due() {
             let mut deadline = std::mem::take(&mut self.deadline);
             deadline.scan(self.requests(), self.posted);

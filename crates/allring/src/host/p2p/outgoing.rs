@@ -28,6 +28,8 @@ pub(super) struct SendQueue {
     unflushed: bool,
     /// Whether sends succeed without waiting for that, since the link is stuck and we have their data.
     buffering: bool,
+    /// Whether the peer has been sent a put, for which its program may never read the link.
+    pub has_put: bool,
     spent: u64,
     returned: u64,
 }
@@ -37,6 +39,12 @@ impl SendQueue {
         self.posted += 1;
         request.args.signature.sequence = self.posted;
         self.queued.push_back(request);
+    }
+
+    /// A put needs no answer, so it streams at once.
+    pub(super) fn post_put(&mut self, request: Box<P2pRequest>) {
+        self.has_put = true;
+        self.streaming.push_back(request);
     }
 
     pub(super) fn requests(&self) -> impl Iterator<Item = &P2pRequest> {
@@ -169,7 +177,9 @@ impl SendQueue {
             (self.unflushed, self.buffering) = (false, false);
         }
         if !self.unflushed || self.buffering {
-            self.sent += self.flushing.len() as i64;
+            self.sent +=
+                self.flushing.iter().filter(|send| !send.args.collective.is_one_sided()).count()
+                    as i64;
             self.flushing.drain(..).for_each(|send| context.finish(send, Outcome::default()));
         }
         Ok(())
@@ -215,7 +225,16 @@ impl SendQueue {
         let len = (send.args.bytes - send.moved).min(message_limit(&context.info.topology));
         // SAFETY: a send's input has that many bytes left.
         let payload = unsafe { std::slice::from_raw_parts(send.unsent(), len) };
-        if !context.try_send(peer, &FrameKind::Data.encode(send.args.signature), payload)? {
+        let frame = match send.args.collective.is_one_sided() {
+            true => FrameKind::Put.encode(Signature {
+                sequence: (send.args.put_target().map_or(0, |target| target.offset) + send.moved)
+                    as u64,
+                count: (send.moved + len == send.args.bytes).into(),
+                ..send.args.signature
+            }),
+            false => FrameKind::Data.encode(send.args.signature),
+        };
+        if !context.try_send(peer, &frame, payload)? {
             return Ok(false);
         }
         (send.moved, self.unflushed) = (send.moved + len, true);

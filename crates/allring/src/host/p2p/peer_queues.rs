@@ -6,6 +6,7 @@ use allring_transport::Message;
 use super::context::{FRAMES_PER_POLL, ProgressContext};
 use super::frame::{FrameKind, stray_frame};
 use super::incoming::RecvQueue;
+use super::one_sided::SignalQueue;
 use super::outgoing::SendQueue;
 use super::request::P2pRequest;
 
@@ -15,15 +16,19 @@ pub(super) struct PeerQueues {
     pub ended: bool,
     pub incoming: RecvQueue,
     pub outgoing: SendQueue,
+    pub signals: SignalQueue,
 }
 
 impl PeerQueues {
     pub(super) fn requests(&self) -> impl Iterator<Item = &P2pRequest> {
-        self.outgoing.requests().chain(self.incoming.requests())
+        let waits = self.signals.waits.iter().map(|wait| &**wait);
+        self.outgoing.requests().chain(self.incoming.requests()).chain(waits)
     }
 
     pub(super) fn take_requests(&mut self) -> Vec<Box<P2pRequest>> {
-        self.outgoing.take_requests().into_iter().chain(self.incoming.take_requests()).collect()
+        let messages =
+            self.outgoing.take_requests().into_iter().chain(self.incoming.take_requests());
+        messages.chain(self.signals.waits.drain(..)).collect()
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -39,10 +44,13 @@ impl PeerQueues {
         if self.incoming.has_matched() {
             self.incoming.process_matched(peer, &mut self.outgoing, context)?;
         }
-        let is_needed = !self.is_idle() || context.receives.has_from(Some(peer));
+        self.signals.finish_waits(peer, context);
+        let is_needed = !self.is_idle()
+            || !self.signals.waits.is_empty()
+            || context.receives.has_from(Some(peer));
         match self.ended {
             true if is_needed => return Err(context.info.group.diagnosis().missing(peer)),
-            false if is_needed || context.receives.has_from(None) => {}
+            false if is_needed || self.signals.is_drained || context.receives.has_from(None) => {}
             _ => return Ok(()),
         }
         if context.links.open(context.info, peer)? {
@@ -75,6 +83,8 @@ impl PeerQueues {
             let listening = context.receives.has_from(Some(peer))
                 || context.receives.has_from(None)
                 || !self.incoming.is_idle()
+                || !self.signals.waits.is_empty()
+                || self.signals.is_drained
                 || self.outgoing.expects_frames();
             let Some(message) = listening.then(|| context.links.peek(context.info, peer)) else {
                 break;
@@ -101,6 +111,7 @@ impl PeerQueues {
         match FrameKind::decode(message.signature) {
             (Some(FrameKind::Cts), signature) => self.outgoing.on_cts(peer, signature)?,
             (Some(FrameKind::Credit), signature) => self.outgoing.on_credit(signature.count),
+            (Some(FrameKind::Put), frame) => self.signals.read(peer, frame, payload, context)?,
             (Some(FrameKind::Cancel), signature) => {
                 self.incoming.on_cancel(peer, signature, context)
             }
