@@ -117,9 +117,10 @@ def main() -> None:
     dist.init_process_group("allring")
     device = torch.device("cuda", dist.get_node_local_rank() % torch.cuda.device_count())
     torch.cuda.set_device(device)
-    peer_group = dist.new_group(backend="gloo").group_name
+    peer_group = dist.new_group(backend="gloo")
+    assert isinstance(peer_group, dist.ProcessGroup)
     for tokens in TOKENS:
-        time_the_end(tokens, device, peer_group)
+        time_the_end(tokens, device, peer_group.group_name)
     for tokens in TOKENS if sys.argv[1:] == ["layers"] else ():
         time_the_layer(tokens, device)
     dist.destroy_process_group()

@@ -16,7 +16,7 @@ VOCABULARY, HIDDEN, INNER, HEAD, LAYERS, TOKENS = 1024, 512, 1536, 64, 2, 24
 
 
 def random_weight(outputs: int, inputs: int) -> Tensor:
-    return (torch.randn(outputs, inputs) / inputs**0.5).bfloat16()
+    return torch.randn(outputs, inputs).div(inputs**0.5).bfloat16()
 
 
 def rotate(x: Tensor) -> Tensor:
@@ -29,8 +29,8 @@ def rotate(x: Tensor) -> Tensor:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    one_head = (part[None, None] for part in (rotate(query), rotate(key), value.contiguous()))
-    return scaled_dot_product_attention(*one_head, is_causal=True)[0, 0]
+    q, k, v = (part[None, None] for part in (rotate(query), rotate(key), value.contiguous()))
+    return scaled_dot_product_attention(q, k, v, is_causal=True)[0, 0]
 
 
 class Layer(nn.Module):

@@ -49,7 +49,7 @@ impl BufferSpan {
     }
 }
 
-impl<'a> Buffers<'a> {
+impl Buffers<'_> {
     /// For a reduction from f32 to f16 or bf16, which rounds only its result. It takes the input of `from` and the
     /// output of `to`, which must both be on the host, or on one stream.
     ///

@@ -53,8 +53,8 @@ fn options() -> Vec<String> {
     ]
 }
 
-pub fn compile(compiler: &Compiler) -> Result<Vec<u8>, InternalError> {
-    compiler.compile(PROGRAM, FILES, &options())
+pub fn compile(compiler: &Compiler, more_options: &[String]) -> Result<Vec<u8>, InternalError> {
+    compiler.compile(PROGRAM, FILES, &[&options(), more_options].concat())
 }
 
 /// The kernels for `sm_<architecture>`, from the user's cache if they are there, which needs no NVRTC.
@@ -68,7 +68,7 @@ pub(crate) fn image(architecture: u32, driver: Release) -> Result<Vec<u8>, Inter
     }
     let start = Instant::now();
     let compiler = Compiler::choose(&nvrtc::folders(), driver, architecture)?;
-    let image = compile(&compiler)?;
+    let image = compile(&compiler, &[])?;
     let (time, (major, minor)) = (start.elapsed(), compiler.release());
     log!(
         Info,

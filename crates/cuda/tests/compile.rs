@@ -25,6 +25,10 @@ fn only(releases: &[Release]) -> Vec<PathBuf> {
     releases.iter().map(find).collect()
 }
 
+fn quickly() -> String {
+    "--Ofast-compile=max".into()
+}
+
 /// The architecture in a cubin's ELF header. Version 8 of NVIDIA's ABI moved it up a byte in `e_flags`.
 fn architecture_of(cubin: &[u8]) -> u32 {
     assert!(cubin.starts_with(b"\x7fELF"));
@@ -34,7 +38,9 @@ fn architecture_of(cubin: &[u8]) -> u32 {
 #[test]
 #[ignore = "needs NVRTC 12.0, 12.9 and 13.0"]
 fn kernels_compile_for_every_architecture() {
-    // Each takes over ten seconds, so an architecture that both 12 and 13 know gets only one of them.
+    // Optimising takes twenty seconds, so it is for one architecture of each generation. An architecture that both 12
+    // and 13 know gets only one of them.
+    const OPTIMISED: [u32; 5] = [70, 80, 90, 100, 120];
     let architectures: [(_, &[u32]); 3] = [
         (V12_0, &[70, 80]),
         (V12_9, &[72, 87, 89, 101, 103, 120]),
@@ -46,7 +52,8 @@ fn kernels_compile_for_every_architecture() {
     let work = || {
         while let Some((release, architecture)) = next() {
             let compiler = Compiler::choose(&only(&[release]), release, architecture).unwrap();
-            let cubin = compile(&compiler)
+            let options = Vec::from_iter((!OPTIMISED.contains(&architecture)).then(quickly));
+            let cubin = compile(&compiler, &options)
                 .unwrap_or_else(|error| panic!("sm_{architecture}, NVRTC {release:?}: {error}"));
             assert_eq!(architecture_of(&cubin), architecture, "NVRTC {release:?}");
         }
@@ -115,7 +122,7 @@ fn an_nvrtc_that_the_program_has_loaded_makes_ptx_for_a_newer_gpu() {
     // SAFETY: it is NVIDIA's library.
     let _loaded = unsafe { libloading::Library::new(folder.join("libnvrtc.so.13")) }.unwrap();
     let compiler = Compiler::choose(&[PathBuf::new(), folder], V13_0, 130).unwrap();
-    let ptx = compile(&compiler).unwrap();
+    let ptx = compile(&compiler, &[quickly()]).unwrap();
     // The driver reads it up to a zero byte.
     let ptx = std::ffi::CStr::from_bytes_with_nul(&ptx).unwrap().to_str().unwrap();
     assert!(ptx.contains(".target sm_120\n") && ptx.contains(".entry collective("));

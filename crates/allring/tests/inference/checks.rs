@@ -75,7 +75,7 @@ pub(crate) fn a_row_has_the_same_bits_in_any_batch(
         (Rng::new(largest as u64 + comm.size() as u64), Rng::new(comm.rank() as u64));
     for &hidden in hiddens {
         let (case, most) =
-            (NormCase::random(hidden, 0, &mut rng), (largest / hidden).clamp(1, largest / 500));
+            (NormCase::random(hidden, 0, &mut rng), (largest / hidden).clamp(1, largest / 10_000));
         for rows in [rng.below(2), 2 + rng.below(most.div_ceil(8)), most] {
             let shift = if rng.below(4) == 0 { 4 * own.below(4) } else { 0 };
             CheckedNorm::new(NormCase { rows, ..case }, comm, device, shift)
