@@ -28,6 +28,11 @@ Array: TypeAlias = object
 Made = TypeVar("Made")
 
 
+def narrows(data: Array, out: Array) -> bool:
+    wide, narrow = (str(getattr(array, "dtype", "")) for array in (data, out))
+    return wide.endswith("float32") and narrow.endswith("float16")
+
+
 def describe_norm(
     residual: Array,
     weight: Array,
@@ -106,7 +111,7 @@ class Calls(ABC, Generic[Made]):
         """As `all_reduce`, but only the root gets the result. If it narrows, all give an `out`."""
         if root == self.rank:
             out = data if out is None else out
-        elif getattr(data, "itemsize", 0) != 4 or getattr(out, "itemsize", 0) != 2:
+        elif not narrows(data, out):
             out = None
         return self._make(("reduce", data, out, op, root, 0, None, stream))
 

@@ -24,6 +24,9 @@ def test_narrowing_rounds_once(every):
         out = np.empty((5, 64), np.float16)
         comm.all_reduce(every[comm.rank], out)
         assert (out == (every[0] + every[1] + every[2]).astype(np.float16)).all()
+        reduced = np.zeros_like(out)
+        comm.reduce(every[comm.rank], reduced, root=1)
+        assert (reduced == (out if comm.rank == 1 else 0)).all()
 
     on_threads(3, body)
 

@@ -19,7 +19,7 @@ use crate::{Buffers, Communicator, Result, device};
 /// [put](crate::Call::put_signal) data into it, and a CUDA collective on it stages nothing.
 ///
 /// Dropping it deregisters this rank's part, with no help from the peers. That first waits for this rank's CUDA calls.
-/// A put that comes later writes nothing, and revokes the communicator.
+/// Wait for every put's signal first: a put that arrives later writes nothing, and revokes the communicator.
 pub struct Window {
     state: Weak<CommState>,
     shape: Arc<WindowShape>,

@@ -96,11 +96,19 @@ impl LaunchBarrier {
         self.counts.arrivals[self.rank].fetch_add(1, Release);
     }
 
-    pub(crate) fn note_launched(&self, transfers: &[CollectiveArgs]) {
+    /// The host never sees a graph replay, so a captured signal counts as any number of them.
+    pub(crate) fn note_launched(&self, transfers: &[CollectiveArgs], captured: bool) {
         for call in transfers.iter().filter(|call| self.siblings.contains(&call.root)) {
             let kind = call.collective.pattern();
-            let count = if kind == Collective::WaitSignal { call.signature.count } else { 1 };
-            *lock(&self.counts.transfers).entry((self.rank, call.root, kind)).or_default() += count;
+            let count = match (kind, captured) {
+                (Collective::PutSignal, true) => u64::MAX,
+                (_, true) => 0,
+                (Collective::WaitSignal, false) => call.signature.count,
+                (_, false) => 1,
+            };
+            let mut counts = lock(&self.counts.transfers);
+            let total = counts.entry((self.rank, call.root, kind)).or_default();
+            *total = total.saturating_add(count);
         }
     }
 
@@ -115,7 +123,7 @@ impl LaunchBarrier {
                 _ => return false,
             };
             counts.get(&(call.root, self.rank, theirs)).unwrap_or(&0)
-                < &counts[&(self.rank, call.root, ours)]
+                < counts.get(&(self.rank, call.root, ours)).unwrap_or(&0)
                 && self.counts.arrivals[call.root].load(Acquire) & DEPARTED == 0
         };
         transfers

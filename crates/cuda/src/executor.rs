@@ -304,9 +304,7 @@ impl DeviceExecutor {
                 launch.side = Some(unsafe { self.fork(&[launch.stream]) }?);
             }
             self.launch_next(launch)?;
-            if !launch.captured {
-                self.barrier.note_launched(&launch.calls);
-            }
+            self.barrier.note_launched(&launch.calls, launch.captured);
         }
         let waits = !launch.captured && self.device.group.cause().is_none();
         Ok(self.barrier.unmatched(&launch.calls).filter(|_| waits))

@@ -78,6 +78,7 @@ class RowParallelLinear(nn.Module):
 def in_float32(x: Tensor, weight: Tensor) -> Tensor:
     # A library may choose its kernel by strides and alignment, which must not follow the ranks.
     x = x.clone(memory_format=torch.contiguous_format)
-    if x.is_cuda and x.dtype != torch.float32:
-        return torch.mm(x, weight.T, out_dtype=torch.float32)
-    return x.float() @ weight.float().T
+    with torch.autocast(x.device.type, enabled=False):
+        if x.is_cuda and x.dtype == weight.dtype != torch.float32:
+            return torch.mm(x, weight.T, out_dtype=torch.float32)
+        return x.float() @ weight.float().T

@@ -51,7 +51,9 @@ def run_rms_norm(
     spans = (None if tensor is None else span(tensor) for tensor in extras.values())
     norm = describe_norm(span(residual), span(weight), eps, *spans)
     channel = channel_of(c10d._resolve_process_group(group), data)  # type: ignore[arg-type]
-    channel.run_plain("all-reduce-rms-norm", data, data if out is None else out, norm)
+    out = data if out is None else out
+    channel.run_plain("all-reduce-rms-norm", data, out, norm)
+    torch.autograd.graph.increment_version((out, residual))
 
 
 def run_sum(data: Tensor, out: Tensor, group: str) -> None:

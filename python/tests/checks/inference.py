@@ -2,7 +2,6 @@
 
 import allring
 import torch
-import torch.distributed as dist
 from allring.torch import RowParallelLinear, all_reduce_rms_norm, register_window
 from torch.nn.functional import rms_norm
 
@@ -63,14 +62,21 @@ def fused_call_and_layers_refuse_bad_arguments():
         all_reduce_rms_norm(x, residual, weight, quantized=x)
     with raises("cannot share 7 pieces"):
         RowParallelLinear(x, pieces=7)
-    dist.barrier()
+    loss = (torch.ones_like(x, requires_grad=True) * residual).sum()
+    all_reduce_rms_norm(x, residual, weight)
+    with raises("modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        all_reduce_rms_norm(drawn(0, 4), drawn(1, 4), weight)
 
 
 @check
 def row_parallel_layer_matches_a_whole_product():
     weight, x = drawn(3, 6).repeat(1, len(RANKS)), drawn(4, 5).repeat(1, len(RANKS))
     layer = RowParallelLinear(weight, pieces=4 * len(RANKS))
-    same(layer(x[:, :HIDDEN]), (x.double() @ weight.double().T).bfloat16())
+    for autocasts in False, True:
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=autocasts):
+            same(layer(x[:, :HIDDEN]), (x.double() @ weight.double().T).bfloat16())
 
 
 @cuda_check

@@ -37,8 +37,8 @@ pub(crate) fn register_window(
     }
 }
 
-/// After a failure a stream may be held, or a peer's kernel at work, so the window stays, and `owner` with it, until the
-/// communicator is dropped.
+/// After a failure this does not wait, since a stream may be held. A peer's kernel may then be at work too, so `owner`
+/// stays until the communicator is dropped.
 pub(crate) fn deregister_window(
     state: &CommState,
     key: u64,
@@ -46,13 +46,15 @@ pub(crate) fn deregister_window(
 ) {
     let (info, Some(queue)) = (&state.info, &state.device) else { return };
     let mut waiter = Waiter::new(info.oversubscribed);
-    while info.check().is_ok() {
+    loop {
         let removed = try_lock(queue).map(|mut queue| queue.executor.deregister_window(key));
-        match removed.transpose() {
-            Ok(Some(true)) => return,
-            Ok(_) => waiter.after_poll(false, Interest::add_polled_source),
-            Err(fault) => drop(info.group.revoke(fault)),
+        let removed = removed.transpose().map_err(|fault| info.group.revoke(fault));
+        if info.check().is_err() {
+            return lock(&state.window_owners).extend(owner.take());
         }
+        if let Ok(Some(true)) = removed {
+            return;
+        }
+        waiter.after_poll(false, Interest::add_polled_source);
     }
-    lock(&state.window_owners).extend(owner.take());
 }

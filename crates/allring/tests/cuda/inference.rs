@@ -134,7 +134,7 @@ fn a_graph_repeats_fused_calls_puts_and_waits() {
             }
         });
     });
-    distinct([Processes(2), Hosts(2, 1)]).for_each(|ranks| drop(job(ranks).run()));
+    distinct([Threads(2), Processes(2), Hosts(2, 1)]).for_each(|ranks| drop(job(ranks).run()));
 }
 
 #[test]

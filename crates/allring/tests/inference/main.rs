@@ -107,6 +107,22 @@ fn a_put_into_a_deregistered_window_writes_nothing() {
 }
 
 #[test]
+fn a_long_put_fails_at_once_if_its_target_has_no_window_left() {
+    on_threads(&[options(), options()], |comm| {
+        let mut rig = checks::PutRig::new(&comm, &TestDevice::Host, 32 << 20);
+        if comm.rank() == 1 {
+            drop(rig.window);
+            comm.barrier().unwrap();
+            eventually("the failure", || comm.check().err());
+        } else {
+            comm.barrier().unwrap();
+            let _ = comm.run(rig.put(1, 0, 32 << 20));
+            assert_says(eventually("the failure", || comm.check().err()), &["has deregistered"]);
+        }
+    });
+}
+
+#[test]
 fn a_window_works_only_with_its_own_communicator() {
     let comms = [(); 2].map(|()| Communicator::local(1).unwrap().remove(0));
     let mut rig = checks::PutRig::new(&comms[0], &TestDevice::Host, 8);

@@ -161,6 +161,9 @@ impl MappedPeers {
                     [input, output].map(|window| window.shift(peer));
             }
         }
+        if call.reachable == 0 {
+            call.norm.weight = 0;
+        }
         for (args, staging) in call.peers.iter_mut().zip(&self.staging_buffers) {
             args.staging = staging.start();
         }

@@ -150,7 +150,7 @@ impl TagMatcher {
 
     /// Reads the links of the peers that have asked for that, and says whether anything came.
     pub(crate) fn receive_puts(&mut self, info: &CommInfo, finished: &mut Finished) -> bool {
-        if self.windows.is_empty() {
+        if !self.windows.has_had_any() {
             return false;
         }
         for peer in info.group.closing().peers(TrafficClass::P2p) {

@@ -39,8 +39,8 @@ impl HostWindows {
         self.numbers.remove(&key).and_then(|number| self.by_number.remove(&number));
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.numbers.is_empty()
+    pub(super) fn has_had_any(&self) -> bool {
+        self.registered > 0
     }
 
     pub(super) fn number_of(&self, key: u64) -> Option<u32> {
