@@ -39,6 +39,7 @@ struct NormRow {
   u64 row;
   u32 bytes;
   u32& turn;
+  uint4 sums[2], residuals[2];  // The section that is next.
 
   __device__ char* in_row(char* array) const { return array + row * bytes; }
   __device__ static u32 offset(u32 section, int half) {
@@ -61,20 +62,21 @@ struct NormRow {
     return Codec().widen(element<Codec::BYTES>(vector, index));
   }
 
-  // Updates a section of the residual, which is left in `x`. Returns the sum of its squares.
-  __device__ float add_section(u32 section, uint4 (&x)[2]) const {
-    uint4 sums[2];
-    float squares[2];
+  __device__ void fetch(u64 from_row, u32 section) {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      sums[half] = load(in_row(norm.data), offset(section, half));
-      x[half] = load(in_row(norm.residual), offset(section, half));
+      sums[half] = load(norm.data + from_row * bytes, offset(section, half));
+      residuals[half] = load(norm.residual + from_row * bytes, offset(section, half));
     }
+  }
+
+  // Updates the fetched section of the residual, which is left in `x`.
+  __device__ void add_section(u32 section, uint4 (&x)[2], float (&squares)[2]) const {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       float level[N];
 #pragma unroll
-      for (int i = 0; i < N; i++) level[i] = add(value(sums[half], i), value(x[half], i));
+      for (int i = 0; i < N; i++) level[i] = add(value(sums[half], i), value(residuals[half], i));
       store(in_row(norm.residual), offset(section, half), x[half] = pack(Codec(), level));
 #pragma unroll
       for (int i = 0; i < N; i++) level[i] = multiply(value(x[half], i), value(x[half], i));
@@ -84,10 +86,11 @@ struct NormRow {
         for (int i = 0; i < N; i += 2 * span) level[i] = add(level[i], level[i + span]);
       squares[half] = level[0];
     }
-    return across_block(squares, turn, [](float a, float b) { return add(a, b); });
   }
 
-  __device__ void normalize() const {
+  // Fetches the start of `next_row` while this one is at its barrier, unless that is `end` or
+  // later.
+  __device__ void normalize(u64 next_row, u64 end) {
     const u32 last = (bytes - 1) / SECTION;
     uint4 x[2], weights[2];
 #pragma unroll
@@ -96,7 +99,11 @@ struct NormRow {
     u32 depth = 0;
 #pragma unroll 1
     for (u32 section = 0;; section++) {
-      total = add_section(section, x);
+      float squares[2];
+      add_section(section, x, squares);
+      if (section < last || next_row < end)
+        fetch(section < last ? row : next_row, section < last ? section + 1 : 0);
+      total = across_block(squares, turn, [](float a, float b) { return add(a, b); });
 #pragma unroll 1
       for (u32 merges = section == last ? depth : __ffs(~section) - 1; merges > 0; merges--)
         total = add(stack[--depth], total);
@@ -167,10 +174,11 @@ struct NormRow {
 template <class Codec, bool Aligned>
 __device__ __noinline__ void normalize_as(const NormParams& norm, u64 first, u64 end, u32 stride) {
   u32 turn = 0;
+  NormRow<Codec, Aligned> work{norm, first, norm.hidden * Codec::BYTES, turn};
+  if (first < end) work.fetch(first, 0);
 #pragma unroll 1
-  for (u64 row = first; row < end; row += stride) {
-    const NormRow<Codec, Aligned> work{norm, row, norm.hidden * Codec::BYTES, turn};
-    work.normalize();
+  for (; work.row < end; work.row += stride) {
+    work.normalize(work.row + stride, end);
     if (norm.quantized) work.quantize();
   }
 }
