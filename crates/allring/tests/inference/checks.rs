@@ -101,12 +101,8 @@ impl<'d> PutRig<'d> {
             (filled(device, &vec![0; bytes]), filled(device, &vec![1; bytes]));
         memory.read().unwrap();
         // SAFETY: the window is dropped before the memory, which the tests read only after waiting.
-        Self {
-            window: unsafe { device.register(comm, &mut memory) }.unwrap(),
-            memory,
-            input,
-            device,
-        }
+        let window = unsafe { device.register(comm, &mut memory) }.unwrap();
+        Self { window, memory, input, device }
     }
 
     pub(crate) fn put(&mut self, to: usize, offset: usize, bytes: usize) -> Call<'_> {
