@@ -26,7 +26,7 @@ __device__ inline bool run_direct_or_simple(const Block& block, bool& has_header
 
 // For a fused call that found a peer's buffers out of reach. Its blocks' chunks are not rows, and a
 // block that has failed waits for no other.
-__device__ __noinline__ void normalize_in_last_block(const CollectiveParams& call) {
+__device__ inline void normalize_in_last_block(const CollectiveParams& call) {
   __syncthreads();
   u64* stopped = &call.wait_context.abort_flag->blocks_stopped;
   if (call.norm.weight && __syncthreads_or(threadIdx.x == 0 && is_last_to_arrive(stopped)))
@@ -34,7 +34,7 @@ __device__ __noinline__ void normalize_in_last_block(const CollectiveParams& cal
 }
 
 // Only a block that has sent no signal may poison other blocks' rows, since then every rank fails.
-__device__ __noinline__ void poison_fused_call(const Block& block, bool has_headers) {
+__device__ inline void poison_fused_call(const Block& block, bool has_headers) {
   const CollectiveParams& call = block.call;
   const auto poison_rows = [&](Range rows) {
     const u64 start = rows.start * call.norm.hidden,
@@ -43,11 +43,8 @@ __device__ __noinline__ void poison_fused_call(const Block& block, bool has_head
     if (call.norm.quantized) poison({call.norm.quantized + start, len});
   };
   __syncthreads();
-  if (has_headers && block.shared.all_reachable) {
-    for (u32 tile = 0; tile < call.shared_tiles; tile++)
-      poison_rows(DirectProtocol<true>{block, call}.rows_of(tile));
-    return;
-  }
+  if (has_headers && block.shared.all_reachable)
+    return poison_rows(DirectProtocol<true>{block, call}.rows());
   has_headers ? block.poison_output() : poison_rows({0, call.norm.rows});
   normalize_in_last_block(call);
 }

@@ -47,12 +47,24 @@ struct DirectProtocol {
     }
   }
 
+  // One reduction covers a block's chunks, but only one of the tiles that the ranks share.
+  __device__ void reduce_tiles() const {
+#pragma unroll 1
+    for (u32 next = 1;; next++) {
+      reduce();
+      if (next >= call.shared_tiles) return;
+      __syncthreads();
+      if (thread_index() == 0) block.share_tile(next);
+      __syncthreads();
+    }
+  }
+
   __device__ void work() const {
     if (call.flow == SCATTER_ALL_GATHER) return pass_on();
     // One rank's reduction moves bits untouched, unless it multiplies.
     if (call.flow != MOVE && (call.ranks > 1 || operator_of(call.signature) == PRE_MUL_SUM ||
                               narrowing_of(call.signature)))
-      return reduce();
+      return reduce_tiles();
     if (call.multicast) {
       // Each rank reads its input once. Its own output may hold it already.
       const ChunkedSpan& input = block.send(block.peer_at(1));
@@ -76,7 +88,7 @@ struct DirectProtocol {
     const u32 peer = block.awaited_rank();
     if (block.is_peer(peer) && !(block.shared.inactive_ranks >> peer & 1)) {
       u64 last = nanoseconds(), waited = 0, limit = DRAIN_NS;
-      while (!block.has_signalled(peer, max(call.shared_tiles, 1u))) {
+      while (!block.has_signalled(peer, 1)) {
         const u64 now = nanoseconds();
         waited += min(now - last, MAX_GAP_NS), last = now;
         if (waited > 1000000 && load_relaxed(&call.wait_context.status->departed[peer]))
@@ -89,54 +101,27 @@ struct DirectProtocol {
     return !block.all_failed();
   }
 
-  // The rows that a tile holds.
-  __device__ Range rows_of(u32 tile) const {
+  // This block's rows in a fused call, which has one tile.
+  __device__ Range rows() const {
     const u32 rows = call.shared_tile_bytes / (call.norm.hidden << call.element_shift);
-    const u64 start = (u64(tile) * call.blocks + blockIdx.x) * rows;
+    const u64 start = blockIdx.x * rows;
     return {min(start, call.norm.rows), min(start + rows, call.norm.rows)};
-  }
-
-  // Each rank reduces its share of a tile into all outputs. Meanwhile the tile before it arrives,
-  // and is normalised while it is still in the L2.
-  __device__ __noinline__ bool run_shared_tiles() const {
-    const u32 tiles = call.shared_tiles;
-#pragma unroll 1
-    for (u32 tile = 0; tile <= tiles; tile++) {
-      if (tile < tiles) {
-        const Range bytes = block.shared_tile(tile);
-        if (Fuses && call.norm.weight)
-          prefetch_to_l2(call.norm.residual + bytes.start, bytes.end - bytes.start);
-        reduce();
-      }
-      if (tile > 0) {
-        block.await(tile);
-        if (block.all_failed()) return false;
-      }
-      if (tile < tiles) {
-        if (tile + 1 == tiles) block.launch_dependents_if_one_tile();
-        block.signal(tile + 1);
-      }
-      if (tile + 1 < tiles && thread_index() == THREADS - 1) block.share_tile(tile + 1);
-      if (Fuses && tile > 0 && call.norm.weight) {
-        const Range rows = rows_of(tile - 1);
-        normalize_rows<true>(call.norm, rows.start, rows.end, 1);
-      }
-      if (tile + 1 < tiles) __syncthreads();
-    }
-    block.finish(tiles);
-    return true;
   }
 
   // Runs the stages from 1 on, after `handshake`.
   __device__ bool run() const {
-    if (call.shared_tiles) return run_shared_tiles();
     if (block.runs(1)) {
+      if (Fuses && call.norm.weight) {
+        const Range bytes = block.shared_tile(0);
+        prefetch_to_l2(call.norm.residual + bytes.start, bytes.end - bytes.start);
+      }
       work();
       block.launch_dependents_if_one_tile();
       block.signal(1);
     }
     if (!block.runs(2)) return true;
     if (!drain()) return false;
+    if (Fuses && call.norm.weight) normalize_rows<true>(call.norm, rows().start, rows().end, 1);
     block.finish(1);
     return true;
   }

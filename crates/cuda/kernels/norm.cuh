@@ -172,7 +172,7 @@ struct NormRow {
 };
 
 template <class Codec, bool Aligned>
-__device__ __noinline__ void normalize_as(const NormParams& norm, u64 first, u64 end, u32 stride) {
+__device__ __noinline__ void normalize_as(const NormParams norm, u64 first, u64 end, u32 stride) {
   u32 turn = 0;
   NormRow<Codec, Aligned> work{norm, first, norm.hidden * Codec::BYTES, turn};
   if (first < end) work.fetch(first, 0);

@@ -1,5 +1,7 @@
 //! Narrowing, the fused all-reduce, windows and one-sided calls.
 
+use std::num::NonZero;
+
 use allring::Window;
 use allring_testkit::{CheckedNorm, NormCase};
 
@@ -26,6 +28,11 @@ fn in_window(comm: &Communicator, body: impl FnOnce(&TestDevice)) {
     drop(window);
     // Freeing waits for the GPU, which threads may share.
     comm.barrier().unwrap();
+}
+
+/// Rows of 4,096 that are too many for the LL protocol, and few enough for one kernel.
+fn fused_rows() -> usize {
+    real_or_simulated(40, 14)
 }
 
 fn uses_windows_directly(ranks: RankLayout) -> bool {
@@ -74,6 +81,10 @@ fn collectives_on_windows_match_the_oracle_whatever_the_peers_use() {
         let (mut rng, mut own, size) = (Rng::new(3), Rng::new(comm.rank() as u64), comm.size());
         let count = real_or_simulated(1_200_000, 300_000) / size;
         in_window(&comm, |first| {
+            let mut limited = sum(&comm, first, 150_000, 1);
+            comm.run(limited.call().max_cuda_blocks(NonZero::new(1))).unwrap();
+            comm.synchronize().unwrap();
+            assert_eq!(limited.wrong().unwrap(), 0);
             for collective in Case::COLLECTIVES {
                 let case = Case::random(collective, size, count + rng.below(999), &mut rng);
                 check(&comm, first, case, if rng.below(3) == 0 { own.below(16) } else { 0 });
@@ -82,7 +93,7 @@ fn collectives_on_windows_match_the_oracle_whatever_the_peers_use() {
                 for device in [plain, second].map(|odd| if comm.rank() == 1 { odd } else { first })
                 {
                     sum(&comm, device, count, rng.bits()).run(&comm).unwrap();
-                    let case = NormCase::random(4096, 40, &mut rng);
+                    let case = NormCase::random(4096, fused_rows(), &mut rng);
                     CheckedNorm::new(case, &comm, device, 0).unwrap().run(&comm).unwrap();
                 }
             });
@@ -91,6 +102,7 @@ fn collectives_on_windows_match_the_oracle_whatever_the_peers_use() {
     for ranks in real_or_simulated(&[Processes(2), Processes(3), Threads(2)][..], &[Processes(2)]) {
         let output = job(*ranks).set("NCCL_DEBUG", "INFO").set("NCCL_DEBUG_SUBSYS", "TUNING").run();
         assert!(output[0].contains("Direct kernel") || !uses_windows_directly(*ranks));
+        assert!(output[0].contains("on 1 blocks") || is_scheduled(*ranks));
     }
 }
 
@@ -102,7 +114,7 @@ fn a_graph_repeats_fused_calls_puts_and_waits() {
         let (mut rig, peer) = (PutRig::new(&comm, &puts, 100_000), 1 - comm.rank());
         in_window(&comm, |device| {
             let (stream, mut rng) = (device.stream().unwrap(), Rng::new(5));
-            let mut norms = [1, 40].map(|rows| {
+            let mut norms = [1, fused_rows()].map(|rows| {
                 CheckedNorm::new(NormCase::random(4096, rows, &mut rng), &comm, device, 0).unwrap()
             });
             let fused = stream
@@ -158,7 +170,7 @@ fn a_failed_fused_call_leaves_nan() {
         assert!(norm.is_poisoned().unwrap());
     });
     for ranks in distinct([Processes(2), Hosts(2, 1)]) {
-        [2, 80].iter().for_each(|rows| drop(job(ranks).set("ROWS", rows).run()));
+        [2, 2 * fused_rows()].iter().for_each(|rows| drop(job(ranks).set("ROWS", rows).run()));
     }
 }
 
@@ -194,9 +206,13 @@ fn signalled_a_peer_that_dies_in_calls_on_a_window_or_before_a_signal_is_named()
             return checks::a_wait_names_a_peer_that_never_signals(comm, &device);
         }
         let _window = register_all(&comm, &device);
-        let mut norm =
-            CheckedNorm::new(NormCase::random(4096, 40, &mut Rng::new(2)), &comm, &device, 0)
-                .unwrap();
+        let mut norm = CheckedNorm::new(
+            NormCase::random(4096, fused_rows(), &mut Rng::new(2)),
+            &comm,
+            &device,
+            0,
+        )
+        .unwrap();
         let error = loop {
             norm.reset().unwrap();
             match norm.run(&comm) {

@@ -19,8 +19,8 @@ const LL_BYTES_PER_BLOCK: usize = 4 << 10;
 /// A launch that overlaps the kernel before it saves half a microsecond, but its blocks may be packed on
 /// the few multiprocessors that are free, which a long call would pay for.
 const MAX_EARLY_LAUNCH_TILES: u32 = 8;
-/// A block's sums should stay in the L2 until they are normalised.
-const FUSED_TILE_BYTES: usize = 64 << 10;
+/// With more than this for each block, a norm is quicker in a kernel of its own, which has the whole GPU.
+const MAX_FUSED_TILE_BYTES: usize = 64 << 10;
 const VECTOR: usize = 16;
 const CACHE_LINE: usize = 128;
 /// What a warp copies at a time.
@@ -155,13 +155,17 @@ pub(crate) fn plan(
 /// one shot a rank would overwrite an input that its peers are reading.
 fn share_tiles(call: &mut CollectiveParams, args: &CollectiveArgs) {
     let (blocks, total) = (call.blocks as usize, args.lens[1] * args.data_type.size());
-    let fused = norm::params(args).map(|norm| (norm, norm.hidden as usize * args.data_type.size()));
-    let tile = match fused.filter(|(_, row)| row.is_multiple_of(VECTOR)) {
-        Some((norm, row)) => {
+    let fused = norm::params(args).and_then(|norm| {
+        let row = norm.hidden as usize * args.data_type.size();
+        let tile = row * (norm.rows as usize).div_ceil(blocks);
+        (row.is_multiple_of(VECTOR) && tile <= MAX_FUSED_TILE_BYTES).then_some((norm, tile))
+    });
+    let tile = match fused {
+        Some((norm, tile)) => {
             let addresses = norm.data | norm.residual | norm.weight | norm.quantized;
             let weight = if addresses.is_multiple_of(VECTOR as u64) { norm.weight } else { 0 };
             call.norm = NormParams { weight, ..norm };
-            row * (norm.rows as usize).div_ceil(blocks).min(FUSED_TILE_BYTES / row).max(1)
+            tile
         }
         None if call.flow == DataFlow::Reduce
             && args.collective.pattern() == Collective::AllReduce =>
