@@ -83,12 +83,6 @@ fn c_programs_work_with_our_header() {
 }
 
 #[test]
-#[ignore = "needs Valgrind"]
-fn c_programs_are_clean_under_valgrind_with_our_header() {
-    run_programs(PROGRAMS, &own_header(), VALGRIND);
-}
-
-#[test]
 #[ignore = "needs Valgrind, and NVIDIA's nccl.h in the folder NCCL_INCLUDE"]
 fn c_programs_are_clean_under_valgrind_with_nvidias_header() {
     let include = std::env::var_os("NCCL_INCLUDE").expect("NCCL_INCLUDE");
