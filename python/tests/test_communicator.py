@@ -18,25 +18,14 @@ import allring
 import numpy as np
 import pytest
 import torch
+from thread_ranks import on_threads
 
 COMMAND = [sys.executable, "-m", "allring"]
-
-
-def on_threads(size, body, **options):
-    ranks = allring.Communicator.local(size, **{"timeout": 60} | options)
-    with ThreadPoolExecutor(size) as pool:
-        return list(pool.map(body, ranks))
 
 
 def launch(size, *program, **keywords):
     command = [*COMMAND, "run", "-n", str(size), "--", sys.executable, *program]
     return subprocess.run(command, capture_output=True, text=True, timeout=120, **keywords)
-
-
-@pytest.fixture
-def random():
-    print("seed", seed := np.random.SeedSequence().entropy)
-    return np.random.default_rng(seed)
 
 
 @pytest.mark.parametrize("started", [False, True])

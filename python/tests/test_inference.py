@@ -1,22 +1,16 @@
 """Windows, one-sided calls, narrowing and the fused all-reduce, on NumPy arrays."""
 
 import gc
-from concurrent.futures import ThreadPoolExecutor
 
 import allring
 import numpy as np
 import pytest
-
-
-def on_threads(size, body):
-    with ThreadPoolExecutor(size) as pool:
-        return list(pool.map(body, allring.Communicator.local(size, timeout=60)))
+from thread_ranks import on_threads
 
 
 @pytest.fixture
-def every():
-    print("seed", seed := np.random.SeedSequence().entropy)
-    return np.random.default_rng(seed).standard_normal((3, 5, 64), np.float32)
+def every(random):
+    return random.standard_normal((3, 5, 64), np.float32)
 
 
 def test_narrowing_rounds_once(every):

@@ -6,22 +6,11 @@ import os
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import allring
 import numpy as np
 import pytest
-
-
-def on_threads(size, body):
-    with ThreadPoolExecutor(size) as pool:
-        return list(pool.map(body, allring.Communicator.local(size, timeout=60)))
-
-
-@pytest.fixture
-def random():
-    print("seed", seed := np.random.SeedSequence().entropy)
-    return np.random.default_rng(seed)
+from thread_ranks import on_threads
 
 
 def same(got, expected):

@@ -53,15 +53,11 @@ fn one_odd_rank_fails_the_call_on_every_gpu() {
             .capture(|| comm.run(checked_call.call()).map(drop).map_err(Failure::from))
             .unwrap();
         // Unlike a barrier, flags cannot fail because a quicker rank has found the mismatch.
-        let meet = |name: &str| {
-            set_flag(&format!("{name}-{}", comm.rank()));
-            (0..comm.size()).for_each(|rank| await_flag(&format!("{name}-{rank}")));
-        };
-        meet("captured");
+        file_barrier_of(&comm, "captured");
         // SAFETY: the checked call and the communicator outlive the wait below.
         unsafe { stream.replay(&graph) }.unwrap();
         let error = comm.synchronize().unwrap_err();
-        meet("released");
+        file_barrier_of(&comm, "released");
         assert!(error.kind() == ErrorKind::Mismatch && error.peers().contains(&odd), "{error}");
         assert!(checked_call.is_poisoned().unwrap());
     });

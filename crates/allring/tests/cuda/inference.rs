@@ -6,7 +6,7 @@ use allring::Window;
 use allring_testkit::{CheckedNorm, NormCase};
 
 use super::*;
-use crate::inference_checks::{self as checks, PutRig, file_barrier_of, on};
+use crate::inference_checks::{self as checks, PutRig, on};
 
 fn shareable(comm: &Communicator) -> TestDevice {
     TestDevice::shareable(gpu_of(comm.rank()), real_or_simulated(128, 16) << 20).unwrap()

@@ -230,9 +230,3 @@ pub(crate) fn a_put_into_a_deregistered_window_writes_nothing(
     file_barrier_of(comm, "failed");
     assert!(memory.read().unwrap() == [0; 5000]);
 }
-
-/// Works after a failure, and between threads.
-pub(crate) fn file_barrier_of(comm: &Communicator, name: &str) {
-    set_flag(&format!("{name}-{}", comm.rank()));
-    (0..comm.size()).for_each(|rank| await_flag(&format!("{name}-{rank}")));
-}

@@ -78,8 +78,17 @@ pub(crate) fn shared_id(maker: usize) -> allring::UniqueId {
 
 /// Waits until every rank has come here, without using a communicator.
 pub(crate) fn file_barrier(name: &str) {
-    set_flag(&format!("{name}-{}", setting::<usize>("RANK")));
-    (0..setting("WORLD_SIZE")).for_each(|rank: usize| await_flag(&format!("{name}-{rank}")));
+    file_barrier_as(setting("RANK"), setting("WORLD_SIZE"), name);
+}
+
+/// The same for a communicator's ranks, which may be threads. It works after a failure.
+pub(crate) fn file_barrier_of(comm: &Communicator, name: &str) {
+    file_barrier_as(comm.rank(), comm.size(), name);
+}
+
+fn file_barrier_as(rank: usize, size: usize, name: &str) {
+    set_flag(&format!("{name}-{rank}"));
+    (0..size).for_each(|rank| await_flag(&format!("{name}-{rank}")));
 }
 
 /// As [`with_each_rank`], for a job whose deadline is too short to cover the start of its processes.
