@@ -94,6 +94,9 @@ def time_the_end(tokens: int, device: torch.device, group: str) -> None:
     fused |= {name: partial(then_norm, total) for name, total in peers.items()}
     with register_window(ours):
         for title, steps in ("sum", sums), ("with the norm", fused):
+            # Repeated sums overflow.
+            for x in ours, plain, theirs:
+                x.normal_()
             times = microseconds(steps)
             show(
                 f"{tokens} tokens, {title}",

@@ -3,11 +3,13 @@
 use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use allring_base::variables::{self, foreign};
-use allring_base::{CollectiveArgs, ErrorKind, InternalError, Keyword, Rank, TrafficClass, log};
+use allring_base::{
+    CollectiveArgs, ErrorKind, FifoSet, InternalError, Keyword, Rank, TrafficClass, log,
+};
 use allring_control::{Cause, Endpoint, Group, Wait, Waiting, wire};
 use allring_cuda::{FifoShapes, Gpu, GpuInfo, Hold, P2pLevel};
 use allring_plan::{Placement, Topology, message_limit};
@@ -92,6 +94,8 @@ pub(crate) struct CommInfo {
     pub cores: usize,
     /// Decides what a failed CUDA call does with its stream.
     pub hold: Arc<Hold>,
+    /// The size of this rank's windows of CUDA memory, in all.
+    pub cuda_window_bytes: AtomicUsize,
     /// Set once the communicator is being dropped, or the process is exiting.
     closing: AtomicBool,
     exiting: AtomicBool,
@@ -177,6 +181,7 @@ impl CommInfo {
             oversubscribed,
             local_ranks,
             hold: Arc::default(),
+            cuda_window_bytes: 0.into(),
             exiting: false.into(),
             closing: false.into(),
             endpoint,
@@ -225,6 +230,18 @@ impl CommInfo {
         match class {
             TrafficClass::Proxy(set, _) => self.fifo_shapes.proxied(set).slot_bytes,
             _ => message_limit(&self.topology),
+        }
+    }
+
+    /// The most bytes of one link that are drained into memory. Puts that are not waited for can exceed the windows
+    /// only by overwriting each other, so their sender is then made to wait.
+    pub(crate) fn drain_limit(&self, class: TrafficClass) -> usize {
+        const SPARE_BYTES: usize = 16 << 20;
+        match class {
+            TrafficClass::Proxy(FifoSet::Puts, _) => {
+                self.cuda_window_bytes.load(Relaxed) + SPARE_BYTES
+            }
+            _ => usize::MAX,
         }
     }
 

@@ -105,7 +105,10 @@ impl Communicator {
             generation: fork::generation(),
         };
         match on_gpu {
-            true => device::register_window(state, key, parts, export).map_err(failed)?,
+            true => {
+                state.info.cuda_window_bytes.fetch_add(own.bytes, Relaxed);
+                device::register_window(state, key, parts, export).map_err(failed)?
+            }
             // SAFETY: the caller vouches for the memory, until the window's drop removes it.
             false => unsafe { lock(&state.p2p).windows.insert(key, start, own.bytes) },
         }
@@ -159,7 +162,13 @@ impl Drop for Window {
             return;
         };
         match self.shape.on_gpu {
-            true => device::deregister_window(&state, self.shape.key, &mut self.owner),
+            true => {
+                state
+                    .info
+                    .cuda_window_bytes
+                    .fetch_sub(self.shape.bytes[state.info.rank()], Relaxed);
+                device::deregister_window(&state, self.shape.key, &mut self.owner)
+            }
             false => lock(&state.p2p).windows.remove(self.shape.key),
         }
     }

@@ -135,9 +135,9 @@ struct PeerArgs {
 struct NormParams {
   char* data;  // The sums, which become the result. Null if there is no norm.
   char* residual;
-  const char* weight;  // Null if the norm is left to a later kernel.
-  char* quantized;     // May be null.
-  char* scales;        // One float to read, or with `per_row` one to write for each row.
+  const char* weight;
+  char* quantized;  // May be null.
+  char* scales;     // One float to read, or with `per_row` one to write for each row.
   u64 rows;
   u32 hidden;
   float epsilon;
@@ -165,10 +165,8 @@ struct CollectiveParams {
   u32 root;
   u32 blocks;
   u32 only_sends;  // Whether an LL call may end without hearing from the peers.
-  // A Direct all-reduce may ignore the spans. Each block then takes `shared_tiles` tiles of the
-  // whole output, and the ranks share the work on each.
-  u32 shared_tiles;
-  u32 shared_tile_bytes;
+  u32 buffered;    // Whether it is a Direct all-reduce in one shot. See direct.cuh.
+  u32 block_rows;  // With a norm, how many rows are in a chunk.
   NormParams norm;
   BufferLayout buffer_layout;
   PeerArgs peers[MAX_PEERS];

@@ -71,10 +71,6 @@ __device__ __noinline__ void copy_to_sinks(u32 first, const char* input, u64 off
     copy_unaligned(sink(index), input + offset, whole, bytes);
 }
 
-struct Range {
-  u64 start, end;
-};
-
 struct BlockState {
   BlockWaiter waiter;
   Counters* counters;
@@ -166,27 +162,6 @@ struct Block {
       act(at, u32(min(span.bytes - at, u64(span.chunk))));
   }
 
-  // The bytes of the output that are this block's in a tile which the ranks share.
-  __device__ Range shared_tile(u32 tile) const {
-    const u64 total = call.signature.count << call.element_shift;
-    const u64 start = (u64(tile) * call.blocks + blockIdx.x) * call.shared_tile_bytes;
-    return {min(start, total), min(start + call.shared_tile_bytes, total)};
-  }
-
-  // For one thread: makes this rank's share of that tile the work of the next reduction.
-  __device__ void share_tile(u32 tile) const {
-    constexpr u32 LINE = 128;
-    const Range all = shared_tile(tile);
-    const u32 share =
-        (u32(all.end - all.start) + call.ranks * LINE - 1) / (call.ranks * LINE) * LINE;
-    const u64 start = min(all.start + call.rank * share, all.end),
-              end = min(start + share, all.end);
-    const u32 narrows = narrowing_of(call.signature);
-    reduction.set_chunks(start << narrows, start < end ? end << narrows : 0, share << narrows, 1,
-                         false);
-    reduction.sink_count = call.ranks;
-  }
-
   // A rank's place among the sinks. The first is the root's if there is one, and otherwise ours.
   __device__ u32 sink_index(u32 rank) const {
     const u32 first = call.flow > TWO_SHOT ? call.root : call.rank;
@@ -227,7 +202,6 @@ struct Block {
       const uint4 element = load_unaligned((const char*)scalar, 1 << call.element_shift);
       scalar = CallHeader::join(element.x, element.y);
     }
-    const bool is_whole = call.shared_tiles != 0;
     return {shared.before.calls + 1,
             (call.pairwise ? span.bytes >> call.element_shift : call.signature.count) & ~VALID,
             call.signature.kind,
@@ -235,11 +209,8 @@ struct Block {
             call.tiles,
             call.reachable,
             scalar,
-            send(is_whole ? 0 : rank).start,
-            receive(!is_whole             ? rank
-                    : call.flow == REDUCE ? call.rank
-                                          : 0)
-                .start};
+            send(rank).start,
+            receive(rank).start};
   }
 
   __device__ void send_header() const {
@@ -278,14 +249,12 @@ struct Block {
     if (protocol == DIRECT) {
       const bool all_reachable = __all_sync(~0u, !differs);
       const u32 inactive_ranks = __ballot_sync(~0u, inactive || !all_reachable);
-      if (rank == 0) {
-        shared.inactive_ranks = inactive_ranks, shared.all_reachable = all_reachable;
-        if (all_reachable && call.shared_tiles) share_tile(0);
-      }
-      __syncwarp();
+      if (rank == 0) shared.inactive_ranks = inactive_ranks, shared.all_reachable = all_reachable;
       const PeerArgs& peer = shared.peers[rank < call.ranks ? rank : 0];
-      reduction.set_places(rank, received.send + peer.input_shift, sink_index(rank),
-                           received.receive + peer.output_shift);
+      char* sink = received.receive + peer.output_shift;
+      // As an integer, since it is outside shared memory until the offset is added back.
+      if (call.buffered) sink = (char*)((u64)dynamic_shared() - offset(receive(call.rank), 0));
+      reduction.set_places(rank, received.send + peer.input_shift, sink_index(rank), sink);
     }
   }
 
@@ -299,12 +268,13 @@ struct Block {
   // Tells the peers that all the block has done so far, its `number`th step of this call, is done.
   __device__ void signal(u32 number) const { send_flags(shared.before.signals + number); }
 
-  __device__ void send_flags(u64 value) const {
+  // Without `releases` it says only that the block has its peers' data.
+  __device__ void send_flags(u64 value, bool releases = true) const {
     __syncthreads();
     const u32 peer = thread_index();
     if (is_peer(peer)) {
       u64* at = flag(peer, call.rank);
-      fence();
+      if (releases) fence();
       store_relaxed(at, value);
     }
   }

@@ -3,73 +3,39 @@
 // A protocol is a series of *stages*, each of which needs only what the peers did in earlier ones.
 // One launch usually runs them all. Where ranks cannot run at the same time, the host launches one
 // stage at a time and makes the stream wait in between, so that no kernel has to.
-#include "direct.cuh"
+#include "collective.cuh"
 #include "ll.cuh"
-#include "simple.cuh"
 
-// Returns false if the block has failed.
-template <bool Fuses>
-__device__ inline bool run_direct_or_simple(const Block& block, bool& has_headers) {
-  const CollectiveParams& call = block.call;
-  if (block.runs(0)) block.send_header();
-  if (call.protocol == DIRECT) {
-    if (call.last_stage == 0) return true;
-    const DirectProtocol<Fuses> direct{block, call};
-    direct.handshake();
-    if (block.all_failed()) return false;
-    has_headers = true;
-    if (block.shared.all_reachable) return direct.run();
-    // The host launches all stages at once wherever a buffer can be out of reach.
-  }
-  return SimpleProtocol{block, call}.run();
-}
-
-// For a fused call that found a peer's buffers out of reach. Its blocks' chunks are not rows, and a
-// block that has failed waits for no other.
-__device__ inline void normalize_in_last_block(const CollectiveParams& call) {
-  __syncthreads();
-  u64* stopped = &call.wait_context.abort_flag->blocks_stopped;
-  if (call.norm.weight && __syncthreads_or(threadIdx.x == 0 && is_last_to_arrive(stopped)))
-    normalize_rows<true>(call.norm, 0, call.norm.rows, 1);
-}
-
-// Only a block that has sent no signal may poison other blocks' rows, since then every rank fails.
-__device__ inline void poison_fused_call(const Block& block, bool has_headers) {
-  const CollectiveParams& call = block.call;
-  const auto poison_rows = [&](Range rows) {
-    const u64 start = rows.start * call.norm.hidden,
-              len = (rows.end - rows.start) * call.norm.hidden;
-    poison({call.norm.data + (start << call.element_shift), len << call.element_shift});
-    if (call.norm.quantized) poison({call.norm.quantized + start, len});
-  };
-  __syncthreads();
-  if (has_headers && block.shared.all_reachable)
-    return poison_rows(DirectProtocol<true>{block, call}.rows());
-  has_headers ? block.poison_output() : poison_rows({0, call.norm.rows});
-  normalize_in_last_block(call);
-}
-
-// Returns false if the block has failed, and has poisoned its output.
-template <bool Fuses>
-__device__ inline bool run_call(const Block& block) {
-  const CollectiveParams& call = block.call;
-  if (call.protocol == LL) {
-    if (LlProtocol{block, call}.run()) return true;
-    block.abort_all_ranks();
-  } else {
-    const bool alive = block.begin();
-    bool has_headers = false;
-    if (alive && run_direct_or_simple<Fuses>(block, has_headers)) {
-      if (Fuses && call.norm.data && !block.shared.all_reachable) normalize_in_last_block(call);
-      return true;
-    }
-    block.abort_all_ranks();
-    if (call.protocol == DIRECT && (alive || !block.runs(0)))
-      DirectProtocol<Fuses>{block, call}.withdraw();
-    if (Fuses && call.norm.data) return poison_fused_call(block, has_headers), false;
-  }
+// These return false if the block has failed, and has poisoned its output.
+__device__ inline bool run_ll(const Block& block) {
+  if (LlProtocol{block, block.call}.run()) return true;
+  block.abort_all_ranks();
   block.poison_output();
   return false;
+}
+
+__device__ inline bool run_large(const Block& block) {
+  const CollectiveParams& call = block.call;
+  const bool alive = block.begin();
+  if (alive && open_call(block)) {
+    if (call.protocol == DIRECT && call.last_stage == 0) return true;
+    // The host launches all stages at once wherever a buffer can be out of reach.
+    const bool is_direct = call.protocol == DIRECT && block.shared.all_reachable;
+    if (is_direct ? DirectProtocol{block, call}.run() : SimpleProtocol{block, call}.run())
+      return true;
+  }
+  fail_call(block, alive);
+  return false;
+}
+
+// It is a kernel of its own because it then keeps everything in registers.
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+    small_collective(const __grid_constant__ CollectiveParams call) {
+  __shared__ BlockState shared;
+  if (call.ranks == 0) return;
+  const Block block(call, shared);
+  await_earlier_kernels();
+  if (!run_ll(block)) shared.waiter.hold();
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
@@ -78,18 +44,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   if (call.ranks == 0) return;
   const Block block(call, shared);
   await_earlier_kernels();
-  if (!run_call<true>(block)) shared.waiter.hold();
-}
-
-// Follows an all-reduce that could not normalise as it went.
-extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    rms_norm(const __grid_constant__ NormParams norm) {
-  await_earlier_kernels();
-  launch_dependents();
-  const u64 bits = (u64)norm.data | (u64)norm.residual | (u64)norm.weight | (u64)norm.quantized;
-  if ((bits | norm.hidden * (norm.data_type == F32 ? 4 : 2)) % VECTOR == 0)
-    return normalize_rows<true>(norm, blockIdx.x, norm.rows, gridDim.x);
-  normalize_rows<false>(norm, blockIdx.x, norm.rows, gridDim.x);
+  if (!run_large(block)) shared.waiter.hold();
 }
 
 // For one thread of each block, after a barrier. Waits until all blocks have ended call `index`.
@@ -120,7 +75,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     if (threadIdx.x < fused.words_each)
       ((u64*)&call)[threadIdx.x] = fused.words[index * fused.words_each + threadIdx.x];
     __syncthreads();
-    if (blockIdx.x < call.blocks) failed |= !run_call<false>(Block(call, shared));
+    if (blockIdx.x < call.blocks) {
+      const Block block(call, shared);
+      failed |= !(call.protocol == LL ? run_ll(block) : run_large(block));
+    }
     __syncthreads();
     if (threadIdx.x == 0) await_other_blocks(call, index, index + 1 == fused.calls, between);
     __syncthreads();

@@ -1,15 +1,16 @@
 // The Direct protocol: ranks read and write each other's buffers, whose addresses are in the
 // headers. The ranks are threads of one process, or the buffers are in windows. A block that has
 // sent its header may not end while a peer can still use them, not even when it fails.
+//
+// An all-reduce in one shot is *buffered*. Every rank reads all the inputs, and keeps its result in
+// shared memory until the peers have read its input, which may be its output too. No rank writes to
+// another's buffer, so it needs no fence.
 #pragma once
 #include "block.cuh"
-#include "norm.cuh"
 
 // A peer that is known to be at work gets this long to finish, whatever else has failed.
 constexpr u64 DRAIN_NS = 20000000000;
 
-// `Fuses` says whether the kernel can apply a norm.
-template <bool Fuses>
 struct DirectProtocol {
   const Block& block;
   const CollectiveParams& call;
@@ -22,10 +23,11 @@ struct DirectProtocol {
   // Receives the headers, and fails the block if any rank has set the abort flag. Of a block that
   // sends its header and then reads the flag, and one that sets the flag and then reads the
   // headers, at least one sees the other. The fence for that overlaps the wait for the headers.
+  // Reading a window does no harm even then, since it stays mapped, and the flag says WITHDRAWN.
   __device__ void handshake() const {
     if (block.in_header_warp()) {
       block.receive_headers<DIRECT>(true);
-    } else if (block.is_peer(block.header_target())) {
+    } else if (block.is_peer(block.header_target()) && !(call.buffered && call.reachable > 1)) {
       full_fence();
       if (load_relaxed(&call.wait_context.abort_flag->failed))
         block.shared.waiter.fail(STOPPED, block.header_target());
@@ -47,24 +49,12 @@ struct DirectProtocol {
     }
   }
 
-  // One reduction covers a block's chunks, but only one of the tiles that the ranks share.
-  __device__ void reduce_tiles() const {
-#pragma unroll 1
-    for (u32 next = 1;; next++) {
-      reduce();
-      if (next >= call.shared_tiles) return;
-      __syncthreads();
-      if (thread_index() == 0) block.share_tile(next);
-      __syncthreads();
-    }
-  }
-
   __device__ void work() const {
     if (call.flow == SCATTER_ALL_GATHER) return pass_on();
     // One rank's reduction moves bits untouched, unless it multiplies.
     if (call.flow != MOVE && (call.ranks > 1 || operator_of(call.signature) == PRE_MUL_SUM ||
                               narrowing_of(call.signature)))
-      return reduce_tiles();
+      return reduce();
     if (call.multicast) {
       // Each rank reads its input once. Its own output may hold it already.
       const ChunkedSpan& input = block.send(block.peer_at(1));
@@ -101,27 +91,33 @@ struct DirectProtocol {
     return !block.all_failed();
   }
 
-  // This block's rows in a fused call, which has one tile.
-  __device__ Range rows() const {
-    const u32 rows = call.shared_tile_bytes / (call.norm.hidden << call.element_shift);
-    const u64 start = blockIdx.x * rows;
-    return {min(start, call.norm.rows), min(start + rows, call.norm.rows)};
+  // For a buffered block that has read all that it needs.
+  __device__ void release_inputs() const {
+    block.send_flags(block.shared.before.signals + 1, false);
+    launch_dependents();
+  }
+
+  // Ends a buffered call. Returns false if the block has failed.
+  __device__ bool store_buffered() const {
+    if (!drain()) return false;
+    const ByteSpan output = block.own_chunk(block.receive(call.rank), 0);
+#pragma unroll 2
+    for (u32 at = thread_index() * VECTOR; at < u32(output.bytes); at += THREADS * VECTOR)
+      store_vector(output.start + at, dynamic_shared()[at / VECTOR], u32(output.bytes) - at);
+    block.finish(1);
+    return true;
   }
 
   // Runs the stages from 1 on, after `handshake`.
   __device__ bool run() const {
+    if (call.buffered) return reduce(), release_inputs(), store_buffered();
     if (block.runs(1)) {
-      if (Fuses && call.norm.weight) {
-        const Range bytes = block.shared_tile(0);
-        prefetch_to_l2(call.norm.residual + bytes.start, bytes.end - bytes.start);
-      }
       work();
       block.launch_dependents_if_one_tile();
       block.signal(1);
     }
     if (!block.runs(2)) return true;
     if (!drain()) return false;
-    if (Fuses && call.norm.weight) normalize_rows<true>(call.norm, rows().start, rows().end, 1);
     block.finish(1);
     return true;
   }

@@ -32,8 +32,7 @@ struct LlProtocol {
   }
 
   __device__ uint4* arrival(u32 rank, u32 vector) const {
-    extern __shared__ uint4 arrivals[];
-    return arrivals + (rank << call.line_shift) + vector;
+    return dynamic_shared() + (rank << call.line_shift) + vector;
   }
 
   // Reads what an item sends, if it sends anything in this launch.

@@ -92,10 +92,9 @@ __device__ inline u64 nanoseconds() {
   return time;
 }
 
-__device__ inline void prefetch_to_l2(const char* start, u64 bytes) {
-#pragma unroll 1
-  for (u64 at = thread_index() * 128; at < bytes; at += THREADS * 128)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(start + at));
+__device__ inline uint4* dynamic_shared() {
+  extern __shared__ uint4 vectors[];
+  return vectors;
 }
 
 constexpr int VECTOR = 16;

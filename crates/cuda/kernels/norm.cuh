@@ -5,6 +5,11 @@
 #include "memory.cuh"
 #include "numbers.cuh"
 
+// A row is cut into *sections*, in which each thread has one vector of each half. A *short* row is
+// one section of whole, aligned vectors, and stays in registers.
+constexpr u32 HALF_SECTION = THREADS * VECTOR, SECTION = 2 * HALF_SECTION;
+typedef uint4 Section[2];
+
 // Combines neighbouring lanes, and then their results, as the fixed order does.
 template <class Combine>
 __device__ inline float across_warp(float value, Combine combine) {
@@ -17,67 +22,65 @@ __device__ inline float across_warp(float value, Combine combine) {
 // Combinations take turns with the two rows, so that each needs only one barrier.
 __shared__ float warp_results[2][2 * WARPS];
 
-// The same for all threads' first values, followed by all their second ones.
-template <class Combine>
-__device__ inline float across_block(const float (&values)[2], u32& turn, Combine combine) {
-  float* results = warp_results[turn ^= 1];
-  const u32 thread = thread_index();
-#pragma unroll
-  for (int half = 0; half < 2; half++) {
-    const float result = across_warp(values[half], combine);
-    if (thread % WARP == 0) results[half * WARPS + thread / WARP] = result;
-  }
-  __syncthreads();
-  return across_warp(results[thread % WARP], combine);
-}
-
-// A row is cut into *sections*, in which each thread has one vector of each half.
-template <class Codec, bool Aligned>
-struct NormRow {
-  static constexpr u32 N = VECTOR / Codec::BYTES, HALF = THREADS * VECTOR, SECTION = 2 * HALF;
+template <class Codec, bool Short>
+struct Norm {
+  static constexpr u32 N = VECTOR / Codec::BYTES;
   const NormParams& norm;
-  u64 row;
-  u32 bytes;
-  u32& turn;
-  uint4 sums[2], residuals[2];  // The section that is next.
+  u32 bytes = norm.hidden * Codec::BYTES;
+  u32 turn = 0;
 
-  __device__ char* in_row(char* array) const { return array + row * bytes; }
   __device__ static u32 offset(u32 section, int half) {
-    return section * SECTION + half * HALF + thread_index() * VECTOR;
-  }
-
-  // Elements past the row's end are zero.
-  __device__ uint4 load(const char* start, u32 at) const {
-    if (at >= bytes) return {};
-    return Aligned ? load_aligned<VECTOR>(start + at) : load_vector(start + at, bytes - at);
-  }
-
-  __device__ void store(char* start, u32 at, uint4 vector) const {
-    if (at >= bytes) return;
-    Aligned ? store_aligned<VECTOR>(start + at, vector)
-            : store_vector(start + at, vector, bytes - at);
+    return section * SECTION + half * HALF_SECTION + thread_index() * VECTOR;
   }
 
   __device__ static float value(const uint4& vector, int index) {
     return Codec().widen(element<Codec::BYTES>(vector, index));
   }
 
-  __device__ void fetch(u64 from_row, u32 section) {
+  // Elements past the row's end are zero.
+  __device__ void load(Section& into, const char* row, u32 section = 0) const {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      sums[half] = load(norm.data + from_row * bytes, offset(section, half));
-      residuals[half] = load(norm.residual + from_row * bytes, offset(section, half));
+      const u32 at = offset(section, half);
+      into[half] = at >= bytes ? uint4{}
+                   : Short     ? *(const uint4*)(row + at)
+                               : load_vector(row + at, bytes - at);
     }
   }
 
-  // Updates the fetched section of the residual, which is left in `x`.
-  __device__ void add_section(u32 section, uint4 (&x)[2], float (&squares)[2]) const {
+  __device__ void store(char* row, const Section& from, u32 section = 0) const {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const u32 at = offset(section, half);
+      if (at >= bytes) continue;
+      Short ? void(*(uint4*)(row + at) = from[half])
+            : store_vector(row + at, from[half], bytes - at);
+    }
+  }
+
+  // As `across_warp`, for all threads' first values followed by all their second ones.
+  template <class Combine>
+  __device__ float across_block(const float (&values)[2], Combine combine) {
+    float* results = warp_results[turn ^= 1];
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const float result = across_warp(values[half], combine);
+      if (thread_index() % WARP == 0) results[half * WARPS + thread_index() / WARP] = result;
+    }
+    __syncthreads();
+    return across_warp(results[thread_index() % WARP], combine);
+  }
+
+  // Adds the sums to `x`, which is a section of the residual, and stores it. Returns the sum of its
+  // squares.
+  __device__ float add_residual(u64 row, u32 section, const Section& sums, Section& x) {
+    float squares[2];
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       float level[N];
 #pragma unroll
-      for (int i = 0; i < N; i++) level[i] = add(value(sums[half], i), value(residuals[half], i));
-      store(in_row(norm.residual), offset(section, half), x[half] = pack(Codec(), level));
+      for (int i = 0; i < N; i++) level[i] = add(value(sums[half], i), value(x[half], i));
+      x[half] = pack(Codec(), level);
 #pragma unroll
       for (int i = 0; i < N; i++) level[i] = multiply(value(x[half], i), value(x[half], i));
 #pragma unroll
@@ -86,53 +89,63 @@ struct NormRow {
         for (int i = 0; i < N; i += 2 * span) level[i] = add(level[i], level[i + span]);
       squares[half] = level[0];
     }
+    store(norm.residual + row * bytes, x, section);
+    return across_block(squares, [](float a, float b) { return add(a, b); });
   }
 
-  // Fetches the start of `next_row` while this one is at its barrier, unless that is `end` or
-  // later.
-  __device__ void normalize(u64 next_row, u64 end) {
-    const u32 last = (bytes - 1) / SECTION;
-    uint4 x[2], weights[2];
+  __device__ float factor(float squares) const {
+    return __fdiv_rn(1, __fsqrt_rn(add(__fdiv_rn(squares, float(norm.hidden)), norm.epsilon)));
+  }
+
+  __device__ static void scale(Section& x, float factor, const Section& weights) {
 #pragma unroll
-    for (int half = 0; half < 2; half++) weights[half] = load(norm.weight, offset(last, half));
+    for (int half = 0; half < 2; half++) {
+      float y[N];
+#pragma unroll
+      for (int i = 0; i < N; i++)
+        y[i] = multiply(multiply(value(x[half], i), factor), value(weights[half], i));
+      x[half] = pack(Codec(), y);
+    }
+  }
+
+  // Takes a short row's sums from `sum`, and leaves its result at `to`, which may be in shared
+  // memory.
+  template <class Sum>
+  __device__ void normalize_short(u64 row, char* to, Sum sum) {
+    Section x, weights, sums;
+    load(x, norm.residual + row * bytes), sum(sums), load(weights, norm.weight);
+    scale(x, factor(add_residual(row, 0, sums, x)), weights);
+    store(to, x);
+  }
+
+  __device__ void normalize_any(u64 row) {
+    const u32 last = (bytes - 1) / SECTION;
+    char* data = norm.data + row * bytes;
+    Section x, other;
     float stack[17], total;
-    u32 depth = 0;
 #pragma unroll 1
-    for (u32 section = 0;; section++) {
-      float squares[2];
-      add_section(section, x, squares);
-      if (section < last || next_row < end)
-        fetch(section < last ? row : next_row, section < last ? section + 1 : 0);
-      total = across_block(squares, turn, [](float a, float b) { return add(a, b); });
+    for (u32 section = 0, depth = 0; section <= last; section++) {
+      load(other, data, section), load(x, norm.residual + row * bytes, section);
+      total = add_residual(row, section, other, x);
 #pragma unroll 1
       for (u32 merges = section == last ? depth : __ffs(~section) - 1; merges > 0; merges--)
         total = add(stack[--depth], total);
-      if (section == last) break;
       stack[depth++] = total;
     }
-    const float mean = __fdiv_rn(total, float(norm.hidden));
-    const float factor = __fdiv_rn(1, __fsqrt_rn(add(mean, norm.epsilon)));
-    // The last section is still in registers.
+    const float by = factor(total);
 #pragma unroll 1
-    for (u32 section = last;; section--) {
-#pragma unroll
-      for (int half = 0; half < 2; half++) {
-        float y[N];
-#pragma unroll
-        for (int i = 0; i < N; i++)
-          y[i] = multiply(multiply(value(x[half], i), factor), value(weights[half], i));
-        store(in_row(norm.data), offset(section, half), pack(Codec(), y));
-      }
-      if (section == 0) return;
-#pragma unroll
-      for (int half = 0; half < 2; half++) {
-        x[half] = load(in_row(norm.residual), offset(section - 1, half));
-        weights[half] = load(norm.weight, offset(section - 1, half));
-      }
+    for (u32 section = 0; section <= last; section++) {
+      load(x, norm.residual + row * bytes, section), load(other, norm.weight, section);
+      scale(x, by, other);
+      store(data, x, section);
     }
   }
 
-  __device__ float row_scale() const {
+  __device__ uint4 read_back(const char* result, u32 at) const {
+    return Short ? *(const uint4*)(result + at) : load_vector(result + at, bytes - at);
+  }
+
+  __device__ float row_scale(u64 row, const char* result) {
     constexpr float LARGEST_E4M3 = 448, MIN_SCALE = 1 / (LARGEST_E4M3 * 512);
     // Magnitudes are ordered as their bits are, with NaN on top.
     const auto larger = [](float a, float b) {
@@ -140,53 +153,41 @@ struct NormRow {
     };
     float largest[2] = {};
 #pragma unroll 1
-    for (u32 at = offset(0, 0); at < bytes; at += HALF) {
-      const uint4 y = load(in_row(norm.data), at);
+    for (u32 at = offset(0, 0); at < bytes; at += HALF_SECTION) {
+      const uint4 y = read_back(result, at);
 #pragma unroll
       for (int i = 0; i < N; i++) largest[0] = larger(largest[0], fabsf(value(y, i)));
     }
-    const float quotient = __fdiv_rn(across_block(largest, turn, larger), LARGEST_E4M3);
+    const float quotient = __fdiv_rn(across_block(largest, larger), LARGEST_E4M3);
     const float scale = quotient < MIN_SCALE ? MIN_SCALE : quotient;
     if (thread_index() == 0)
       store_unaligned(norm.scales + 4 * row, make_uint4(Fp32().narrow(scale), 0, 0, 0), 4);
     return scale;
   }
 
-  // Each thread reads back only what it wrote.
-  __device__ void quantize() const {
+  // Each thread reads back only the part of `result` that it wrote.
+  __device__ void quantize(u64 row, const char* result) {
+    if (!norm.quantized) return;
     const float scale =
-        norm.per_row ? row_scale() : __uint_as_float(load_unaligned(norm.scales, 4).x);
+        norm.per_row ? row_scale(row, result) : __uint_as_float(load_unaligned(norm.scales, 4).x);
     const float inverse = __fdiv_rn(1, scale);
 #pragma unroll 1
-    for (u32 at = offset(0, 0); at < bytes; at += HALF) {
-      const uint4 y = load(in_row(norm.data), at);
+    for (u32 at = offset(0, 0); at < bytes; at += HALF_SECTION) {
+      const uint4 y = read_back(result, at);
       float scaled[N];
 #pragma unroll
       for (int i = 0; i < N; i++) scaled[i] = multiply(value(y, i), inverse);
       char* to = norm.quantized + (row * bytes + at) / Codec::BYTES;
       const uint4 packed = pack(Fp8(true), scaled);
-      Aligned ? store_aligned<N>(to, packed)
-              : store_unaligned(to, packed, min((bytes - at) / Codec::BYTES, N));
+      Short ? store_aligned<N>(to, packed)
+            : store_unaligned(to, packed, min((bytes - at) / Codec::BYTES, N));
     }
   }
 };
 
-template <class Codec, bool Aligned>
-__device__ __noinline__ void normalize_as(const NormParams norm, u64 first, u64 end, u32 stride) {
-  u32 turn = 0;
-  NormRow<Codec, Aligned> work{norm, first, norm.hidden * Codec::BYTES, turn};
-  if (first < end) work.fetch(first, 0);
-#pragma unroll 1
-  for (; work.row < end; work.row += stride) {
-    work.normalize(work.row + stride, end);
-    if (norm.quantized) work.quantize();
-  }
-}
-
-// For the whole block, after a barrier. `Aligned` says that every row is whole, aligned vectors.
-template <bool Aligned>
-__device__ inline void normalize_rows(const NormParams& norm, u64 first, u64 end, u32 stride) {
-  if (norm.data_type == BF16) return normalize_as<Bf16, Aligned>(norm, first, end, stride);
-  if (norm.data_type == F16) return normalize_as<Fp16, Aligned>(norm, first, end, stride);
-  normalize_as<Fp32, Aligned>(norm, first, end, stride);
+// Calls `act` with the codec of a type that has a norm.
+template <class Act>
+__device__ inline void with_norm_codec(const NormParams& norm, Act act) {
+  if (norm.data_type == BF16) return act(Bf16());
+  norm.data_type == F16 ? act(Fp16()) : act(Fp32());
 }

@@ -180,7 +180,10 @@ __device__ inline void sum_rows(Sum sum, Access ours, u64 at) {
 #pragma unroll 1
   for (int sink = 1; sink < int(reduction.sink_count); sink++)
     store(Access(), reduction.sinks[sink] + at);
-  store(ours, reduction.sinks[0] + at);
+  if (reduction.evict_first) return store(ours, reduction.sinks[0] + at);
+#pragma unroll
+  for (int row = 0; row < Rows; row++)
+    *(uint4*)(reduction.sinks[0] + at + row * STEP) = results[row];
 }
 
 // Sums the whole vectors, if there is a fast sum for the call. Returns whether there is.
@@ -213,7 +216,7 @@ __device__ __noinline__ void reduce_rest(u64 done) {
   });
 }
 
-// Carries out `reduction`, whose sources and sinks are in global memory.
+// Carries out `reduction`, whose sources are in global memory, as are all sinks but the first.
 __device__ inline void reduce() {
   const bool fast = try_fast_sum();
   if (!fast || reduction.end % VECTOR != 0) reduce_rest(fast ? reduction.end / VECTOR * VECTOR : 0);

@@ -85,9 +85,8 @@ __device__ __noinline__ void poison_call() {
 // Makes the launch's call `index` the running one. Complete after the next barrier.
 __device__ __noinline__ void load_call(const ScheduleParams& params, u32 index,
                                        BlockWaiter& waiter) {
-  extern __shared__ uint4 dynamic_shared[];
   const ScheduledCall& call = ((const ScheduledCall*)params.arguments.start())[index];
-  uint4* copy = dynamic_shared + (params.operands + 1) / 2;
+  uint4* copy = dynamic_shared() + (params.operands + 1) / 2;
   for (u32 vector = threadIdx.x; vector < call.copied_bytes / VECTOR; vector += THREADS)
     copy[vector] = ((const uint4*)call.program)[vector];
   if (own_operand() != 0) return;
@@ -95,7 +94,7 @@ __device__ __noinline__ void load_call(const ScheduleParams& params, u32 index,
              params.arguments.start(),
              call.copied_bytes ? (const char*)copy : call.program,
              params.scratch + blockIdx.x * params.scratch_bytes,
-             (char**)dynamic_shared,
+             (char**)dynamic_shared(),
              params.ranks};
   if (call.scalar_on_device) {
     const uint4 scalar = load_unaligned((const char*)call.scalar, 1 << call.element_shift);

@@ -496,12 +496,13 @@ impl DeviceExecutor {
         windows.register(&self.device, window)
     }
 
-    /// Does nothing, and returns `false`, until the streams have passed every call so far.
-    pub fn deregister_window(&mut self, key: u64) -> Result<bool, InternalError> {
+    /// Returns `false` until the streams have passed every call so far. Until then it does nothing, except that after
+    /// a failure it stops the peers' puts.
+    pub fn deregister_window(&mut self, key: u64, has_failed: bool) -> Result<bool, InternalError> {
         let _guards = (self.device.gpu.enter()?, RelaxedCapture::enter()?);
         let is_idle = self.is_idle()?;
-        if let Some(windows) = self.windows.as_mut().filter(|_| is_idle) {
-            windows.deregister(key, self.device.group.rank())?;
+        if let Some(windows) = self.windows.as_mut().filter(|_| is_idle || has_failed) {
+            windows.deregister(key, self.device.group.rank(), is_idle)?;
         }
         Ok(is_idle)
     }

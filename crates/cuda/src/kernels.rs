@@ -15,8 +15,10 @@ const FILES: &[(&str, &str)] = &files!(
     "abi.cuh",
     "block.cuh",
     "collective.cu",
+    "collective.cuh",
     "direct.cuh",
     "fifo.cuh",
+    "fused.cu",
     "ll.cuh",
     "memory.cuh",
     "norm.cuh",
@@ -35,6 +37,7 @@ const FILES: &[(&str, &str)] = &files!(
 const PROGRAM: &str = r#"
 #include "semaphores.cu"
 #include "collective.cu"
+#include "fused.cu"
 #include "one_sided.cu"
 #include "schedule.cu"
 #include "store.cu"

@@ -1,4 +1,4 @@
-//! The host's side of kernels/norm.cuh.
+//! The host's side of kernels/fused.cu.
 
 use allring_base::{CollectiveArgs, InternalError};
 
@@ -6,6 +6,10 @@ use crate::abi::NormParams;
 use crate::context::DeviceContext;
 use crate::driver::sys;
 use crate::gpu::Grid;
+
+const VECTOR: usize = 16;
+const SECTION: usize = 16 << 10;
+const MAX_BLOCKS: usize = i32::MAX as usize;
 
 /// `None` unless it is a fused call.
 pub(crate) fn params(call: &CollectiveArgs) -> Option<NormParams> {
@@ -23,6 +27,16 @@ pub(crate) fn params(call: &CollectiveArgs) -> Option<NormParams> {
     })
 }
 
+/// The bytes of a fused call's rows, if they are short enough to stay in registers, and are whole vectors.
+pub(crate) fn short_row(call: &CollectiveArgs) -> Option<usize> {
+    let row = call.norm()?.hidden * call.data_type.size();
+    (row <= SECTION && row.is_multiple_of(VECTOR)).then_some(row)
+}
+
+pub(crate) fn is_aligned(norm: &NormParams) -> bool {
+    (norm.data | norm.residual | norm.weight | norm.quantized).is_multiple_of(VECTOR as u64)
+}
+
 /// Applies the call's norm, if it has one, in a kernel of its own.
 ///
 /// # Safety
@@ -33,10 +47,11 @@ pub(crate) unsafe fn enqueue(
     stream: sys::CUstream,
 ) -> Result<(), InternalError> {
     let Some(params) = params(call) else { return Ok(()) };
-    let limits = [2 * gpu.info.multiprocessors, *max_blocks, call.signature.max_blocks()];
-    let blocks = limits.into_iter().fold(params.rows as usize, usize::min) as u32;
+    let blocks =
+        (params.rows as usize).min(*max_blocks).min(call.signature.max_blocks()).min(MAX_BLOCKS);
+    let grid = Grid { early: gpu.launches_early, ..Grid::of(blocks as u32) };
+    let is_short = short_row(call).is_some() && is_aligned(&params);
+    let kernel = if is_short { &gpu.short_rms_norm } else { &gpu.rms_norm };
     // SAFETY: the caller's requirements are the same.
-    unsafe {
-        gpu.rms_norm.launch(&params, Grid { early: gpu.launches_early, ..Grid::of(blocks) }, stream)
-    }
+    unsafe { kernel.launch(&params, grid, stream) }
 }

@@ -247,13 +247,20 @@ impl Windows {
         Ok(None)
     }
 
-    /// This rank's calls must have ended.
-    pub(crate) fn deregister(&mut self, key: u64, rank: Rank) -> Result<(), InternalError> {
+    /// The peers' parts stay mapped unless this rank's calls have ended.
+    pub(crate) fn deregister(
+        &mut self,
+        key: u64,
+        rank: Rank,
+        is_idle: bool,
+    ) -> Result<(), InternalError> {
         let Some(entry) = self.windows.get(&key).map(|window| window.parts[rank].entry) else {
             return Ok(());
         };
         self.retire(rank, entry..entry + 1)?;
-        self.windows.remove(&key);
+        if is_idle {
+            self.windows.remove(&key);
+        }
         Ok(())
     }
 

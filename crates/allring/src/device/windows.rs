@@ -37,8 +37,8 @@ pub(crate) fn register_window(
     }
 }
 
-/// After a failure this does not wait, since a stream may be held. A peer's kernel may then be at work too, so `owner`
-/// stays until the communicator is dropped.
+/// After a failure this waits only for peers' puts, since a stream may be held. This rank's kernels may then have yet
+/// to run, so `owner` stays until the communicator is dropped.
 pub(crate) fn deregister_window(
     state: &CommState,
     key: u64,
@@ -47,13 +47,15 @@ pub(crate) fn deregister_window(
     let (info, Some(queue)) = (&state.info, &state.device) else { return };
     let mut waiter = Waiter::new(info.oversubscribed);
     loop {
-        let removed = try_lock(queue).map(|mut queue| queue.executor.deregister_window(key));
+        let has_failed = info.check().is_err();
+        let removed =
+            try_lock(queue).map(|mut queue| queue.executor.deregister_window(key, has_failed));
         let removed = removed.transpose().map_err(|fault| info.group.revoke(fault));
-        if info.check().is_err() {
-            return lock(&state.window_owners).extend(owner.take());
-        }
-        if let Ok(Some(true)) = removed {
-            return;
+        match removed {
+            Ok(Some(true)) if info.check().is_ok() => return,
+            Ok(None) => {}
+            Ok(Some(false)) if !has_failed => {}
+            _ => return lock(&state.window_owners).extend(owner.take()),
         }
         waiter.after_poll(false, Interest::add_polled_source);
     }

@@ -32,7 +32,7 @@ fn in_window(comm: &Communicator, body: impl FnOnce(&TestDevice)) {
 
 /// Rows of 4,096 that are too many for the LL protocol, and few enough for one kernel.
 fn fused_rows() -> usize {
-    real_or_simulated(40, 14)
+    real_or_simulated(40, 7)
 }
 
 fn uses_windows_directly(ranks: RankLayout) -> bool {
@@ -53,6 +53,11 @@ fn a_row_has_the_hosts_bits_in_any_batch_on_every_gpu() {
         if !is_simulated() || setting("DIRECTLY") {
             in_window(&comm, |device| {
                 checks::narrowing_rounds_once(&comm, device, &[largest + 3]);
+                let mut rng = Rng::new(9);
+                for shift in [0, 0, 0, 0, comm.rank()] {
+                    let case = NormCase::random(2048, fused_rows(), &mut rng);
+                    CheckedNorm::new(case, &comm, device, shift).unwrap().run(&comm).unwrap();
+                }
                 checks::a_row_has_the_same_bits_in_any_batch(&comm, device, hiddens, largest + 1);
             });
         }
@@ -104,6 +109,23 @@ fn collectives_on_windows_match_the_oracle_whatever_the_peers_use() {
         assert!(output[0].contains("Direct kernel") || !uses_windows_directly(*ranks));
         assert!(output[0].contains("on 1 blocks") || is_scheduled(*ranks));
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn puts_to_another_host_that_nobody_waits_for_hold_up_their_sender() {
+    const BYTES: usize = 1 << 20;
+    each_gpu_rank(|comm, device| {
+        let mut rig = PutRig::new(&comm, device, BYTES);
+        if comm.rank() == 1 {
+            return await_flag("failed");
+        }
+        let put = (0..200).try_for_each(|_| comm.run(rig.put(1, 0, BYTES)).map(drop));
+        let error = failure(put.and_then(|()| comm.synchronize()));
+        set_flag("failed");
+        assert_blames(&error, ErrorKind::Timeout, &[1]);
+    });
+    job(Hosts(2, 1)).set("ALLRING_TIMEOUT", 5).run();
 }
 
 #[test]

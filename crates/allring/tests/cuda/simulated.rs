@@ -90,7 +90,7 @@ fn assert_caught(job: Job, size: usize, symptom: &str) {
 #[ignore = "needs simulated GPUs"]
 fn a_missing_system_fence_is_caught() {
     sum_until_caught();
-    let patch = "block.cuh|    fence();|    __threadfence();";
+    let patch = "block.cuh|if (releases) fence();|__threadfence();";
     assert_caught(on_two_gpus(Processes(2)).set("CUDA_SIM_PATCH", patch), 2, "wrong elements");
 }
 

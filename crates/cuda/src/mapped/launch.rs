@@ -2,14 +2,14 @@
 
 use allring_base::{Collective, CollectiveArgs, Layout, Rank};
 
-use crate::abi::{ChunkedSpan, CollectiveParams, DataFlow, NormParams, Protocol};
+use crate::abi::{ChunkedSpan, CollectiveParams, DataFlow, Protocol};
 use crate::gpu::Grid;
 use crate::norm;
 use crate::topology::LocalTopology;
 
 /// Up to this many bytes sent, one trip with twice the bytes beats a fence.
 const MAX_LL_BYTES: usize = 256 << 10;
-/// Up to this many bytes sent, a Simple all-reduce is one-shot: it sends everything to everybody, to
+/// Up to this many bytes sent, a call is one-shot: every rank that needs the result gets all the data, to
 /// save a stage.
 const MAX_ONE_SHOT_BYTES: usize = 2 << 20;
 /// A block is only worth starting for this many bytes of a span.
@@ -19,8 +19,10 @@ const LL_BYTES_PER_BLOCK: usize = 4 << 10;
 /// A launch that overlaps the kernel before it saves half a microsecond, but its blocks may be packed on
 /// the few multiprocessors that are free, which a long call would pay for.
 const MAX_EARLY_LAUNCH_TILES: u32 = 8;
-/// With more than this for each block, a norm is quicker in a kernel of its own, which has the whole GPU.
-const MAX_FUSED_TILE_BYTES: usize = 64 << 10;
+/// A block of a one-shot all-reduce may have to keep its chunk in shared memory.
+const MAX_BUFFERED_BYTES: usize = 32 << 10;
+/// A block normalises one row at a time.
+const MAX_FUSED_ROWS: usize = 4;
 const VECTOR: usize = 16;
 const CACHE_LINE: usize = 128;
 /// What a warp copies at a time.
@@ -48,16 +50,30 @@ pub(crate) fn plan(
     let known = if pairwise { usize::MAX } else { args.layout.longest() * element };
     let sent = known.saturating_mul(size - 1);
     let line_capacity = topology.buffer_layout.line_capacity as usize;
-    let protocol = match size > 1 && sent <= MAX_LL_BYTES && known <= max_blocks * line_capacity {
+    let tile = topology.buffer_layout.tile as usize;
+    let is_all_reduce = args.collective.pattern() == Collective::AllReduce;
+    let fits_one_shot = |grain: usize| {
+        let chunk = known.div_ceil(max_blocks * grain) * grain;
+        let runs_at_once = size > 1 && !topology.time_sliced;
+        runs_at_once && sent <= MAX_ONE_SHOT_BYTES && chunk <= tile.min(MAX_BUFFERED_BYTES)
+    };
+    let is_small = size > 1 && sent <= MAX_LL_BYTES && known <= max_blocks * line_capacity;
+    // A kernel can apply the norm itself if each block has one chunk, of whole rows.
+    let fused_row = norm::short_row(args).map(|row| row << narrowing).filter(|&row| {
+        let has_few_rows = known <= MAX_FUSED_ROWS * max_blocks * row;
+        !is_small && has_few_rows && fits_one_shot(row)
+    });
+    let protocol = match is_small {
         true => Protocol::LL,
         false if topology.may_go_direct() => Protocol::Direct,
         false => Protocol::Simple,
     };
-    let tile = topology.buffer_layout.tile as usize;
+    let grain = fused_row.unwrap_or(CACHE_LINE);
     let one_shot = match protocol {
         Protocol::LL => true,
         // No amount of data that fits the slots costs as much as another context switch.
         Protocol::Simple if topology.time_sliced => known <= max_blocks * tile,
+        _ if is_all_reduce => fits_one_shot(grain),
         Protocol::Simple => sent <= MAX_ONE_SHOT_BYTES,
         Protocol::Direct => false,
     };
@@ -80,13 +96,17 @@ pub(crate) fn plan(
     let longest = layout.longest() * element;
     let per_block = match protocol {
         Protocol::LL => LL_BYTES_PER_BLOCK / size.next_power_of_two(),
-        _ => BYTES_PER_BLOCK,
+        _ => fused_row.unwrap_or(BYTES_PER_BLOCK),
     };
-    let blocks =
+    let mut blocks =
         if pairwise { max_blocks } else { longest.div_ceil(per_block).clamp(1, max_blocks) };
+    // Every block must have a row.
+    if let Some(row) = fused_row {
+        blocks = (longest / row).div_ceil((longest / row).div_ceil(blocks));
+    }
     let tiles = |bytes: usize| bytes.div_ceil(blocks * tile).max(1);
     let chunk = |bytes: usize| {
-        let grain = if tiles(bytes) > 1 { BATCH } else { CACHE_LINE };
+        let grain = if tiles(bytes) > 1 { BATCH } else { grain };
         bytes.div_ceil(blocks * tiles(bytes)).next_multiple_of(grain)
     };
     let line_width = chunk(longest).div_ceil(VECTOR).next_power_of_two();
@@ -110,6 +130,7 @@ pub(crate) fn plan(
         only_sends: u32::from(
             protocol == Protocol::LL && is_broadcast_root && !topology.time_sliced,
         ),
+        buffered: u32::from(protocol == Protocol::Direct && is_all_reduce && one_shot),
         buffer_layout: topology.buffer_layout,
         ..CollectiveParams::default()
     };
@@ -134,48 +155,28 @@ pub(crate) fn plan(
     if flow == DataFlow::Move && own.send == own.receive {
         (own.send.bytes, own.receive.bytes) = (0, 0);
     }
-    if protocol == Protocol::Direct && !topology.time_sliced && size > 1 {
-        share_tiles(&mut call, args);
+    // The addresses are this rank's alone, so they only decide whether a later kernel applies the norm.
+    if let Some((row, norm)) = fused_row.zip(norm::params(args))
+        && norm::is_aligned(&norm)
+    {
+        (call.norm, call.block_rows) = (norm, (chunk(longest) / row) as u32);
     }
     let stages = match protocol {
         Protocol::Direct => 2,
         Protocol::Simple if !pairwise => call.tiles << u32::from(has_two_phases),
         _ => 1,
     };
-    let gathers_lines = protocol == Protocol::LL && flow == DataFlow::Reduce;
+    let shared_bytes = match protocol {
+        Protocol::LL if flow == DataFlow::Reduce => size * line_width * VECTOR,
+        _ if call.buffered != 0 => chunk(longest),
+        _ => 0,
+    };
     let grid = Grid {
         blocks: blocks as u32,
-        shared_bytes: if gathers_lines { (size * line_width * VECTOR) as u32 } else { 0 },
+        shared_bytes: shared_bytes as u32,
         early: !topology.time_sliced && call.tiles <= MAX_EARLY_LAUNCH_TILES,
     };
     KernelPlan { call, grid, stages }
-}
-
-/// Has the ranks of a Direct all-reduce share each tile, where the spans will not do: a norm needs whole rows, and in
-/// one shot a rank would overwrite an input that its peers are reading.
-fn share_tiles(call: &mut CollectiveParams, args: &CollectiveArgs) {
-    let (blocks, total) = (call.blocks as usize, args.lens[1] * args.data_type.size());
-    let fused = norm::params(args).and_then(|norm| {
-        let row = norm.hidden as usize * args.data_type.size();
-        let tile = row * (norm.rows as usize).div_ceil(blocks);
-        (row.is_multiple_of(VECTOR) && tile <= MAX_FUSED_TILE_BYTES).then_some((norm, tile))
-    });
-    let tile = match fused {
-        Some((norm, tile)) => {
-            let addresses = norm.data | norm.residual | norm.weight | norm.quantized;
-            let weight = if addresses.is_multiple_of(VECTOR as u64) { norm.weight } else { 0 };
-            call.norm = NormParams { weight, ..norm };
-            tile
-        }
-        None if call.flow == DataFlow::Reduce
-            && args.collective.pattern() == Collective::AllReduce =>
-        {
-            call.peers[call.rank as usize].receive.chunk as usize
-        }
-        None => return,
-    };
-    (call.shared_tiles, call.shared_tile_bytes) =
-        (total.div_ceil(blocks * tile).max(1) as u32, tile as u32);
 }
 
 /// The blocks of the layout that `rank` sends `peer`, and that its output gets from `peer`.

@@ -59,7 +59,7 @@ pub(crate) struct MappedLaunch {
 impl MappedLaunch {
     /// Whether its kernel applies a fused call's norm.
     pub(crate) fn normalizes(&self) -> bool {
-        self.plans.iter().any(|plan| plan.call.norm.weight != 0)
+        self.plans.iter().any(|plan| plan.call.norm.data != 0)
     }
 }
 
@@ -161,13 +161,10 @@ impl MappedPeers {
                     [input, output].map(|window| window.shift(peer));
             }
         }
-        if call.reachable == 0 {
-            call.norm.weight = 0;
-        }
         for (args, staging) in call.peers.iter_mut().zip(&self.staging_buffers) {
             args.staging = staging.start();
         }
-        let bit = 1 << (call.protocol as u8 + u8::from(call.norm.data != 0));
+        let bit = 1 << (call.protocol as u8 * 2 + u8::from(call.norm.data != 0));
         if self.announced.replace(self.announced.get() | bit) & bit == 0 {
             let (protocol, launches) =
                 (call.protocol, if self.topology.time_sliced { ", a stage at a time" } else { "" });
@@ -202,12 +199,17 @@ impl MappedPeers {
         }
         let Some(KernelPlan { call, grid, stages }) = plans.front_mut() else { return Ok(false) };
         let is_last = sync_page.is_none() || stage == stages;
+        let kernel = match call.protocol {
+            Protocol::LL => &gpu.small_collective,
+            _ if call.norm.data != 0 => &gpu.fused_all_reduce,
+            _ => &gpu.collective,
+        };
         grid.early &= gpu.launches_early;
         (call.first_stage, call.last_stage) = (*stage, if is_last { u32::MAX } else { *stage });
         // SAFETY: the caller's requirements are the same.
         unsafe {
             sync_page.filter(|_| *stage > 0).map_or(Ok(()), |page| page.wait_for_peers(stream))?;
-            gpu.collective.launch(call, *grid, stream)?;
+            kernel.launch(call, *grid, stream)?;
             sync_page.filter(|_| !is_last).map_or(Ok(()), |page| page.post(stream))?;
         }
         *stage += 1;

@@ -275,7 +275,7 @@ impl Links {
     pub(crate) fn release(&mut self, peer: Rank) {
         let slot = &mut self.slots[peer];
         match &mut slot.link {
-            _ if !slot.drained.is_empty() => drop(slot.drained.pop_front()),
+            _ if !slot.drained.is_empty() => slot.release_drained(),
             Some(OpenLink::SharedMemory(link)) => link.release(),
             Some(OpenLink::Other(link)) => link.release(),
             None => {}
@@ -325,6 +325,12 @@ impl Links {
     pub(crate) fn drain(&mut self, info: &CommInfo, interest: &mut Interest) -> bool {
         let (group, blocked_on, mut moved) = (&info.group, self.blocked_on.len(), false);
         for peer in group.closing().peers(self.class) {
+            if self.slots[peer].drained_bytes > info.drain_limit(self.class)
+                && group.cause().is_none()
+            {
+                interest.add_polled_source();
+                continue;
+            }
             // Asked first, since what it sent before it went is still to be taken.
             let peer_gone = !is_networked(info, peer, self.class) && group.has_gone(peer);
             if self.slots[peer].setup.is_none() && !self.slots[peer].ended {

@@ -25,6 +25,10 @@ pub(super) enum Drained {
 }
 
 impl Drained {
+    fn footprint(&self) -> usize {
+        size_of::<Self>() + self.message().len
+    }
+
     pub(super) fn message(&self) -> Message {
         match *self {
             Self::Copied(signature, ref bytes) => {
@@ -50,6 +54,8 @@ pub(super) struct LinkSlot {
     pub closed: Option<Stopwatch>,
     /// Messages taken off the link for a peer that is closing. They come before those still on it.
     pub drained: VecDeque<Drained>,
+    /// The memory that they take.
+    pub drained_bytes: usize,
     /// One of the two ranks has closed its communicator, and the link is no more.
     pub ended: bool,
     /// The peer has been asked to drain the link.
@@ -84,6 +90,15 @@ impl LinkSlot {
         (self.setup, self.link, self.ended) = (None, None, true);
     }
 
+    fn keep(&mut self, drained: Drained) {
+        self.drained_bytes += drained.footprint();
+        self.drained.push_back(drained);
+    }
+
+    pub(super) fn release_drained(&mut self) {
+        self.drained_bytes -= self.drained.pop_front().map_or(0, |drained| drained.footprint());
+    }
+
     /// Takes what is on the link, and keeps it if `wanted`. Says whether anything came, and fails if it is damaged.
     pub(super) fn take_messages(&mut self, wanted: bool, peer_gone: bool) -> io::Result<bool> {
         // No kernel may ever come to free a slot.
@@ -94,20 +109,14 @@ impl LinkSlot {
             let Some(link) = &mut self.link else { return Ok(taken > 0) };
             match link.peek() {
                 Ok(Some(message @ Message { signature, payload, len })) if signature != END => {
-                    if self.is_on_gpu(&message) {
-                        self.drained.extend(wanted.then_some(Drained::OnGpu(
-                            signature,
-                            payload as usize,
-                            len,
-                        )));
+                    if wanted && self.is_on_gpu(&message) {
+                        self.keep(Drained::OnGpu(signature, payload as usize, len));
                     } else if wanted {
                         // SAFETY: the message has not been released.
                         let payload = unsafe { std::slice::from_raw_parts(payload, len) };
                         let copy = payload.to_vec();
                         match self.link.as_ref().map(|link| link.verify()) {
-                            Some(Ok(())) => {
-                                self.drained.push_back(Drained::Copied(signature, copy))
-                            }
+                            Some(Ok(())) => self.keep(Drained::Copied(signature, copy)),
                             _ => self.end(),
                         }
                     }
