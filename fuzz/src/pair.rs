@@ -58,6 +58,8 @@ fn start_ranks(profile: Vec<u8>) -> (allring::Result<Communicator>, Endpoint) {
             root: &Root::Id(handle),
             key: &JobKey::Unset,
             ambiguous: false,
+encrypts: false,
+rejoins: false,
             rank: 1,
             size: 2,
             interfaces: None,

@@ -1,7 +1,7 @@
 """Collective communication between threads, processes and hosts, on host and CUDA memory."""
 
 from ._calls import Op, PreMulSum
-from ._communicator import Communicator, Health, Options, Shrunk, unique_id
+from ._communicator import Communicator, Health, MemoryStats, Options, Recovery, Shrunk, unique_id
 from ._errors import (
     CancelledError,
     ConfigurationError,
@@ -26,11 +26,13 @@ __all__ = [
     "Error",
     "Health",
     "InvalidArgumentError",
+    "MemoryStats",
     "MismatchError",
     "Op",
     "Options",
     "PeerLostError",
     "PreMulSum",
+    "Recovery",
     "Request",
     "Shrunk",
     "UnsupportedError",

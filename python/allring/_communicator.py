@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Self, TypedDict, Unpack
 
 from . import _native
 from ._calls import Calls
-from ._errors import InvalidArgumentError
+from ._errors import Error, InvalidArgumentError
 from ._request import Starter
 from ._staging import StagedCall, needs_staging, refuse_dependencies
 from ._window import Window
@@ -29,6 +29,8 @@ class Options(TypedDict, total=False):
     peer_timeout: float | None
     address: str | None
     job_key: str | None
+    encrypt: bool | None
+    rejoin: bool | None
     interfaces: str | None
     tcp_streams: int | None
     net_plugin: str | None
@@ -74,6 +76,27 @@ class Shrunk:
     completed: int
     """How many collectives on host memory succeeded on every survivor."""
     completed_cuda: int
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """What a recovery found. It is the same on every rank."""
+
+    replaced: list[int]
+    """The ranks that need the program's state from another."""
+    completed: int
+    """How many collectives on host memory all the others have completed, since the job's start."""
+    completed_cuda: int
+
+
+@dataclass(frozen=True)
+class MemoryStats:
+    """A communicator's memory on its GPU, in bytes."""
+
+    suspendable: int
+    """What `suspend` frees, or has freed."""
+    persistent: int
+    is_suspended: bool
 
 
 @dataclass(frozen=True)
@@ -179,6 +202,42 @@ class Communicator(Calls[Any]):
         shrunk = self._native.shrink(None if exclude is None else list(exclude))
         self.start._deliver()
         return Shrunk(self._of(shrunk[0]), *shrunk[1:])
+
+    def grow(self, id: bytes | None, size: int) -> Self:
+        """Makes a larger communicator, in which these ranks keep their numbers. All call it.
+
+        At least one passes a fresh id, with which the newcomers make a `Communicator`. This one
+        still works afterwards, even if a newcomer never came.
+        """
+        return self._of(self._native.grow(id, size))
+
+    def recover(self) -> Self:
+        """Makes a communicator of the same size, with replacements for the ranks that died.
+
+        A replacement joins it by calling `from_env`. This one is closed if that succeeds.
+        """
+        recovered = self._of(self._native.recover())
+        # It would raise the failure that the program has just dealt with.
+        with suppress(Error):
+            self._close(abort=True)
+        return recovered
+
+    @property
+    def recovery(self) -> Recovery | None:
+        """What the recovery that made this communicator found. `None` if all ranks are new."""
+        found = self._native.recovery()
+        return None if found is None else Recovery(*found)
+
+    def suspend(self) -> None:
+        """Frees most of its GPU memory, and refuses CUDA calls until `resume`. All ranks call it."""
+        self._native.suspend()
+
+    def resume(self) -> None:
+        """Brings the memory back, so that captured graphs work again. All ranks call it."""
+        self._native.resume()
+
+    def memory_stats(self) -> MemoryStats:
+        return MemoryStats(*self._native.memory_stats())
 
     def synchronize(self) -> None:
         """Waits for the streams to pass the CUDA calls so far, and raises if one failed."""

@@ -30,6 +30,11 @@ pub(crate) fn unique_id(keywords: Keywords<'_>) -> PyResult<[u8; 128]> {
     Ok(UniqueId::new_with(&options(&keywords)?.0).map_err(failed)?.to_bytes())
 }
 
+fn read_id(bytes: &[u8]) -> PyResult<UniqueId> {
+    let wrong_length = |_| invalid(format!("a unique id has 128 bytes, not {}", bytes.len()));
+    UniqueId::from_bytes(bytes.try_into().map_err(wrong_length)?).map_err(failed)
+}
+
 /// Whether no launcher started this process. It raises if a launcher's variables are incomplete.
 #[pyfunction]
 pub(crate) fn runs_alone() -> PyResult<bool> {
@@ -140,22 +145,32 @@ impl Communicator {
         }
     }
 
-    /// Init goes on in the background, so that waiting for it can be interrupted.
     fn made(
         py: Python<'_>,
         keywords: &Keywords<'_>,
         begin: impl FnOnce(&Options) -> allring::Result<allring::Communicator> + Send,
     ) -> PyResult<Self> {
-        let ((options, device), token) = (options(keywords)?, CancelToken::new());
-        let make = || {
-            let comm = begin(&options.blocking(false))?;
+        let (options, device) = options(keywords)?;
+        let comm = py.detach(|| begin(&options.blocking(false))).map_err(failed)?;
+        Self::once_ready(py, comm, device)
+    }
+
+    /// Init goes on in the background, so that waiting for it can be interrupted.
+    fn once_ready(
+        py: Python<'_>,
+        comm: allring::Communicator,
+        device: Option<usize>,
+    ) -> PyResult<Self> {
+        let token = CancelToken::new();
+        let until_ready = || {
+            let comm = comm;
             match comm.poll_until_done(&token) {
                 // If init has succeeded, a failure in a quicker peer's first call is for our first call to report.
                 Err(error) if comm.hold().is_none() => Err(error),
                 _ => Ok(Self::of(comm, device)),
             }
         };
-        wait(py, || token.cancel(), make)?.map_err(failed)
+        wait(py, || token.cancel(), until_ready)?.map_err(failed)
     }
 
     /// For calls that take no token. An interruption revokes the communicator.
@@ -171,24 +186,22 @@ impl Communicator {
 
 #[pymethods]
 impl Communicator {
+    /// If `job` fails first, so does this.
     #[new]
+    #[pyo3(signature = (id, rank, size, keywords, job = None))]
     fn new(
         py: Python<'_>,
         id: &[u8],
         rank: i64,
         size: i64,
         keywords: Keywords<'_>,
+        job: Option<&Self>,
     ) -> PyResult<Self> {
-        let id = id
-            .try_into()
-            .map_err(|_| invalid(format!("a unique id has 128 bytes, not {}", id.len())))?;
-        let (id, rank, size) = (
-            UniqueId::from_bytes(id).map_err(failed)?,
-            natural("rank", rank)?,
-            natural("size", size)?,
-        );
-        Self::made(py, &keywords, |options| {
-            allring::Communicator::new_with(&id, rank, size, options)
+        let job = job.map(Self::open).transpose()?;
+        let (id, rank, size) = (read_id(id)?, natural("rank", rank)?, natural("size", size)?);
+        Self::made(py, &keywords, move |options| match job {
+            Some(job) => job.new_within(&id, rank, size, options),
+            None => allring::Communicator::new_with(&id, rank, size, options),
         })
     }
 
@@ -201,6 +214,9 @@ impl Communicator {
     fn local(py: Python<'_>, keywords: Vec<Keywords<'_>>) -> PyResult<Vec<Self>> {
         let (options, devices): (Vec<_>, Vec<_>) =
             keywords.iter().map(options).collect::<PyResult<_>>()?;
+        // A later grow or recovery inherits this, and can then be interrupted.
+        let options: Vec<_> =
+            options.into_iter().map(|options: Options| options.blocking(false)).collect();
         let ranks = py.detach(|| allring::Communicator::local_with(&options)).map_err(failed)?;
         Ok(ranks.into_iter().zip(devices).map(|(comm, device)| Self::of(comm, device)).collect())
     }
@@ -293,6 +309,37 @@ impl Communicator {
             shrunk.completed,
             shrunk.completed_cuda,
         ))
+    }
+
+    fn grow(&self, py: Python<'_>, id: Option<&[u8]>, size: i64) -> PyResult<Self> {
+        let (id, size) = (id.map(read_id).transpose()?, natural("size", size)?);
+        let grown = self.wait_for(py, |comm| comm.grow(id.as_ref(), size))?;
+        Self::once_ready(py, grown, self.device)
+    }
+
+    fn recover(&self, py: Python<'_>) -> PyResult<Self> {
+        let comm = self.open()?;
+        let recovered = wait(py, || comm.abort(), || comm.recover())?.map_err(failed)?;
+        Self::once_ready(py, recovered, self.device)
+    }
+
+    fn recovery(&self) -> PyResult<Option<(Vec<usize>, u64, u64)>> {
+        let found = self.open()?.recovery().cloned();
+        Ok(found.map(|found| (found.replaced, found.completed, found.completed_cuda)))
+    }
+
+    fn suspend(&self, py: Python<'_>) -> PyResult<()> {
+        self.wait_for(py, allring::Communicator::suspend)
+    }
+
+    fn resume(&self, py: Python<'_>) -> PyResult<()> {
+        self.wait_for(py, allring::Communicator::resume)
+    }
+
+    fn memory_stats(&self, py: Python<'_>) -> PyResult<(usize, usize, bool)> {
+        let comm = self.open()?;
+        let stats = py.detach(|| comm.memory_stats());
+        Ok((stats.suspendable, stats.persistent, stats.is_suspended))
     }
 
     fn set_name(&self, name: &str) -> PyResult<()> {

@@ -102,5 +102,14 @@ def check_bindings(name: str) -> None:
     print(f"{name}: ok. One rank's calls: {run_on_allring(line, 2)[1]}", flush=True)
 
 
-for name in sys.argv[1:] or [*RECIPES, *BINDINGS]:
-    (check_recipe if name in RECIPES else check_bindings)(name)
+def check_recovery(name: str) -> None:
+    """The program compares the weights with those of a run with no fault."""
+    calls = run(f"export GLOO_DEVICE_TRANSPORT=none; {PYTHON} {HERE}/torchft_recovery.py")[1]
+    assert sum(own["all-reduce"] for own in calls.values()) >= 40, calls
+    print(f"{name}: ok. The same bits with a replica killed and replaced", flush=True)
+
+
+CHECKS = dict.fromkeys(RECIPES, check_recipe) | dict.fromkeys(BINDINGS, check_bindings)
+CHECKS["torchft-recovery"] = check_recovery
+for name in sys.argv[1:] or CHECKS:
+    CHECKS[name](name)

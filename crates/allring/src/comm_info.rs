@@ -17,6 +17,7 @@ use allring_switch::Mode;
 use allring_transport::Router;
 use serde::{Deserialize, Serialize};
 
+use crate::history::{History, Recovery};
 use crate::network::{self, NetworkCandidate, NetworkOffer};
 use crate::settings::CommSettings;
 use crate::tcp_threads::{TcpThreads, proxy_threads};
@@ -37,11 +38,17 @@ pub(crate) struct RankConfig {
     switch_mode: Option<Mode>,
     /// Its job's port and size, and its global rank.
     pytorch_rank: Option<([usize; 2], Rank)>,
+    /// Set if it is recovering.
+    history: Option<History>,
 }
 
 impl RankConfig {
     /// Opens the rank's GPU and network, if it has them.
-    pub(crate) fn of(settings: &CommSettings, rank: Rank) -> Result<Self, InternalError> {
+    pub(crate) fn of(
+        settings: &CommSettings,
+        rank: Rank,
+        history: Option<History>,
+    ) -> Result<Self, InternalError> {
         let CommSettings { transport, algorithm, reproducible, checksum, .. } = *settings;
         let mut gpu = settings.cuda_device.map(Gpu::get).transpose()?.map(|gpu| gpu.info);
         if let (Some(gpu), Some(P2pLevel::SameGpu)) = (&mut gpu, settings.cuda_paths.p2p_level) {
@@ -55,6 +62,7 @@ impl RankConfig {
             gpu,
             switch_mode: settings.switch.as_ref().map(|_| settings.switch_mode),
             pytorch_rank: pytorch_rank(),
+            history,
             socket_threads: settings.socket_threads,
             network: NetworkCandidate::new(settings)?.offer(&network::locality(settings, rank)),
         })
@@ -86,6 +94,8 @@ pub(crate) struct CommInfo {
     pub fifo_shapes: FifoShapes,
     /// Equal on all the communicator's ranks.
     pub identity: u64,
+    pub history: History,
+    pub recovery: Option<Recovery>,
     /// Whether ranks outnumber cores on this machine.
     pub oversubscribed: bool,
     /// Ranks on this machine.
@@ -118,6 +128,9 @@ impl CommInfo {
                 false => set_global_ranks(&group, ranks, FRAMEWORK_JOB),
             }
         }
+        let history_of = |config: &RankConfig| config.history.filter(|_| group.is_world());
+        let histories: Vec<_> = configs.iter().map(history_of).collect();
+        let (history, recovery) = History::begin(&histories, rank, group.identity())?;
         let socket_threads: Vec<_> = configs.iter().map(|config| config.socket_threads).collect();
         let (gpus, offers): (Vec<_>, Vec<_>) =
             configs.into_iter().map(|config| (config.gpu, config.network)).unzip();
@@ -171,6 +184,8 @@ impl CommInfo {
             tcp_threads: TcpThreads::new(&group, &topology, &socket_threads, core_share),
             identity: group.identity(),
             fifo_shapes: FifoShapes::new(&topology, &gpus),
+            history,
+            recovery,
             cores,
             group,
             timeouts: Arc::new(Timeouts::new(settings.timeout)),

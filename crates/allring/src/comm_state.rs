@@ -35,6 +35,7 @@ pub(crate) struct CommState {
     posted_on_device: AtomicUsize,
     /// Whether none of those has ended since `throttle` last timed out.
     pub is_stuck: AtomicBool,
+    pub is_suspended: AtomicBool,
     /// Whether frames of sends or receives that have finished have yet to be flushed.
     unflushed: AtomicBool,
     pub progress_handle: Arc<ProgressHandle>,
@@ -83,6 +84,7 @@ impl CommState {
             posted_collectives: AtomicUsize::new(0),
             posted_on_device: AtomicUsize::new(0),
             is_stuck: false.into(),
+            is_suspended: false.into(),
             unflushed: false.into(),
             progress_handle: Arc::default(),
             drivers: AtomicUsize::new(0),
@@ -123,9 +125,13 @@ impl CommState {
     }
 
     pub(crate) fn abort(&self) {
-        const WHAT: &str = "aborted the communicator";
-        self.revoke(WHAT);
-        self.info.group.shrink().withdraw(InternalError::cancelled(self.info.rank(), WHAT));
+        self.give_up("aborted the communicator");
+    }
+
+    /// As `revoke`, and peers that shrink do not wait for this rank.
+    pub(crate) fn give_up(&self, what: &str) {
+        self.revoke(what);
+        self.info.group.shrink().withdraw(InternalError::cancelled(self.info.rank(), what));
     }
 
     pub(crate) fn is_driven(&self) -> bool {

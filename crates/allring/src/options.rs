@@ -74,6 +74,18 @@ impl Options {
         self.set(variables::JOB_KEY, OptionValue::Text(key.into()))
     }
 
+    /// Encrypts and authenticates all traffic over TCP (`ALLRING_ENCRYPT`), and uses no other network. All ranks
+    /// must agree. Shared memory is not encrypted.
+    pub fn encrypt(self, encrypt: bool) -> Self {
+        self.set(variables::ENCRYPT, OptionValue::Text(encrypt.to_string()))
+    }
+
+    /// Says that a rank which dies will be started again (`ALLRING_REJOIN`). Init then waits for its replacement,
+    /// where it would fail. See [`Communicator::recover`](crate::Communicator::recover).
+    pub fn rejoin(self, rejoin: bool) -> Self {
+        self.set(variables::REJOIN, OptionValue::Text(rejoin.to_string()))
+    }
+
     /// The network interfaces to listen on (`NCCL_SOCKET_IFNAME`): name prefixes such as `"eth,ib"`,
     /// after `^` to exclude them and `=` to match whole names. Data is spread over all that a list includes.
     pub fn interfaces(self, filter: impl Into<String>) -> Self {

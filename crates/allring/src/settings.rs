@@ -4,8 +4,11 @@ use std::fmt::Display;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use allring_base::logging::Subsystem;
 use allring_base::variables::{self, Variable, parse_switch};
-use allring_base::{Algorithm, CollectiveArgs, ErrorKind, InternalError, Keyword, Transport};
+use allring_base::{
+    Algorithm, CollectiveArgs, ErrorKind, InternalError, Keyword, Transport, fallbacks,
+};
 use allring_control::bootstrap::FixedAddress;
 use allring_control::secret::JobKey;
 use allring_control::{InterfaceFilter, MAX_ADDRESSES, RootAddress, resolve};
@@ -22,15 +25,22 @@ pub(crate) struct CommSettings {
     pub algorithm: Option<Algorithm>,
     pub reproducible: bool,
     pub timeout: Duration,
+    /// A grow or a recovery may have its own.
+    pub init_timeout: Duration,
     pub peer_timeout: Duration,
     pub address: Option<FixedAddress>,
     /// Whether it came from a variable.
     pub address_is_shared: bool,
     /// Set under `allring run`.
     pub launch_address: Option<FixedAddress>,
+    /// Whether the ranks are those that `allring run` started.
+    pub is_whole_launch: bool,
     /// Whether the whole job is known to be on this host, so that it listens only on loopback.
     pub local: bool,
     pub job_key: JobKey,
+    pub encrypts: bool,
+    /// Whether init waits for the replacement of a rank that dies in it.
+    pub rejoins: bool,
     pub interfaces: Option<InterfaceFilter>,
     pub tcp_streams: Option<u8>,
     pub checksum: bool,
@@ -53,6 +63,38 @@ pub(crate) struct CommSettings {
 }
 
 impl CommSettings {
+    /// Where a process can find the job without being handed an id.
+    pub(crate) fn meeting_address(&self) -> Option<FixedAddress> {
+        self.address
+            .clone()
+            .or_else(|| self.launch_address.clone().filter(|_| self.is_whole_launch))
+    }
+
+    /// Between hosts only TCP can be encrypted.
+    fn with_only_encrypted_paths(self) -> Result<Self, InternalError> {
+        let refuse = |what| misconfigured(format!("{what}, which ALLRING_ENCRYPT=1 rules out"));
+        if let Some(forced @ (Transport::Verbs | Transport::Plugin)) = self.transport {
+            return Err(refuse(format!("ALLRING_TRANSPORT is {forced}")));
+        }
+        if self.algorithm == Some(Algorithm::Switch) {
+            return Err(refuse("ALLRING_ALGO is switch".into()));
+        }
+        let is_tcp = |net: &String| net.eq_ignore_ascii_case("socket");
+        let asked_for = [
+            (variables::SWITCH, self.switch.is_some()),
+            (variables::NET, !self.net.iter().all(is_tcp)),
+            (
+                variables::NET_PLUGIN,
+                self.net_plugin.iter().any(|name| !name.eq_ignore_ascii_case("none")),
+            ),
+        ];
+        for (variable, _) in asked_for.into_iter().filter(|entry| entry.1) {
+            let text = format!("not using {}: only TCP can be encrypted", variable.usual_name());
+            fallbacks::report(Subsystem::Net, None, text);
+        }
+        Ok(Self { switch: None, net: Some("Socket".into()), net_plugin: None, ..self })
+    }
+
     /// Whether the call must keep the fixed order, with partial results in the accumulator's type.
     #[inline]
     pub(crate) fn is_ordered(&self, args: &CollectiveArgs) -> bool {
@@ -76,15 +118,20 @@ impl Options {
         if algorithm == Some(Algorithm::Switch) && switch.is_none() {
             return Err(misconfigured("ALLRING_ALGO is switch, but ALLRING_SWITCH is not set"));
         }
-        Ok(CommSettings {
+        let timeout = self.time(variables::TIMEOUT)?.unwrap_or(Duration::from_secs(600));
+        let settings = CommSettings {
             switch,
+            encrypts: self.parsed(variables::ENCRYPT, parse_switch)?.unwrap_or(false),
+            rejoins: self.parsed(variables::REJOIN, parse_switch)?.unwrap_or(false),
             switch_key: self.text(variables::SWITCH_KEY)?,
             switch_mode: self.parsed(variables::SWITCH_MODE, Mode::from_name)?.unwrap_or_default(),
             transport: self.parsed(variables::TRANSPORT, Transport::from_name)?,
             algorithm,
             reproducible: self.parsed(variables::REPRODUCIBLE, parse_switch)?.unwrap_or(true),
-            timeout: self.time(variables::TIMEOUT)?.unwrap_or(Duration::from_secs(600)),
+            timeout,
+            init_timeout: timeout,
             peer_timeout: self.time(variables::PEER_TIMEOUT)?.unwrap_or(Duration::from_secs(30)),
+            is_whole_launch: false,
             local: false,
             address,
             address_is_shared: self.get(variables::COMM_ID).is_none(),
@@ -114,7 +161,8 @@ impl Options {
             socket_threads: self.parsed(variables::SOCKET_NTHREADS, parse_count)?,
             blocking: self.parsed(variables::COMM_BLOCKING, parse_switch)?.unwrap_or(true),
             hold_failed_streams: self.hold_failed_streams.unwrap_or(true),
-        })
+        };
+        if settings.encrypts { settings.with_only_encrypted_paths() } else { Ok(settings) }
     }
 
     fn parsed<T, E: Display>(

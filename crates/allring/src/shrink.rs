@@ -102,7 +102,7 @@ impl Communicator {
 }
 
 /// Waits for this rank's calls to succeed or fail, and counts those that succeeded.
-fn finish_calls(state: &CommState) -> Result<Completed, InternalError> {
+pub(crate) fn finish_calls(state: &CommState) -> Result<Completed, InternalError> {
     let _ = device::synchronize(state);
     drain(state);
     state.completed()

@@ -242,6 +242,8 @@ fn the_rendezvous_holds_one_copy_of_the_peer_infos() {
                 root: &root,
                 key: &JobKey::Unset,
                 ambiguous: false,
+                encrypts: false,
+                rejoins: false,
                 rank,
                 size: RANKS,
                 interfaces: None,

@@ -162,14 +162,19 @@ fn a_damaged_byte_is_an_error_and_never_a_wrong_sum() {
     with_each_rank(|comm| {
         let error = work_until_cut_off(&comm);
         assert_eq!(error.kind(), ErrorKind::Protocol);
-        assert_says(error, &["damaged"]);
+        assert_says(
+            error,
+            &[if setting("ALLRING_ENCRYPT") { "failed authentication" } else { "damaged" }],
+        );
     });
-    let network = Network::new(2);
-    let mut job = network.job(&[0, 1]).start();
-    (0..2).for_each(|rank| job.await_flag(&format!("running-{rank}")));
-    filter(&network.hosts[1], "meta l4proto tcp meta length > 1000 @th,4000,8 set 0x55");
-    job.set_flag("cut");
-    job.succeed(0..2);
+    for encrypt in [false, true] {
+        let network = Network::new(2);
+        let mut job = network.job(&[0, 1]).set("ALLRING_ENCRYPT", encrypt).start();
+        (0..2).for_each(|rank| job.await_flag(&format!("running-{rank}")));
+        filter(&network.hosts[1], "meta l4proto tcp meta length > 1000 @th,4000,8 set 0x55");
+        job.set_flag("cut");
+        job.succeed(0..2);
+    }
 }
 
 #[test]

@@ -78,6 +78,8 @@ collectives! {
     PutSignal           "put-signal"             PutSignal      InputOnly   None         ONE_SIDED;
     Signal              "signal"                 PutSignal      InputOnly   None         ONE_SIDED;
     WaitSignal          "wait-signal"            WaitSignal     OutputOnly  None         ONE_SIDED;
+    Grow                "grow"                   AllGather      OneToN      None         INTERNAL;
+    Suspend             "suspend"                AllGather      OneToN      None         INTERNAL;
 }
 
 impl Collective {

@@ -99,6 +99,8 @@ pub enum Topic {
     CudaCollective,
     CudaP2p,
     CudaWindow,
+    /// The same for memory that was freed while the communicator was suspended.
+    CudaResume,
     /// The sender's kernels will do no more.
     CudaDeparture,
     /// The sender has given up on the aggregator, for a traffic class.

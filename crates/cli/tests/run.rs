@@ -252,3 +252,31 @@ fn a_progress_bar_is_shown_at_once_and_keeps_other_lines_whole() {
     let expected = "[0] 1/3\r[0] 2/3\n[1] line\n[0] 2/3 and\r[0] 3/3\r\n[0] end\r\n";
     assert_eq!(fs::read_to_string(log).unwrap(), expected);
 }
+
+#[test]
+fn a_rank_that_fails_is_replaced_while_the_others_keep_running() {
+    let folder = tempfile::tempdir().unwrap();
+    // Rank 1 fails twice, and leaves a child each time.
+    let rank = r#"echo start $ALLRING_REJOIN
+        if [ $RANK = 0 ]; then until [ -e done ]; do sleep 0.01; done; exit; fi
+        for child in $(cat children 2>/dev/null); do ! kill -0 $child 2>/dev/null || exit 0; done
+        if mkdir first 2>/dev/null; then sleep 60 & echo $! >>children; kill -9 $$; fi
+        if mkdir second 2>/dev/null; then sleep 60 & echo $! >>children; exit 3; fi
+        touch done"#;
+    for (limit, status, starts) in [(2, 0, 3), (1, 3, 2)] {
+        let own = folder.path().join(limit.to_string());
+        let own = own.display();
+        let (code, output, errors) = shell(&format!(
+            "mkdir {own} && cd {own} && $A run -n 2 --max-restarts {limit} -- sh -c '{rank}'"
+        ));
+        let count = |line| output.lines().filter(|each| *each == line).count();
+        assert_eq!(
+            (code, count("[0] start 1"), count("[1] start 1")),
+            (status, 1, starts),
+            "{errors}"
+        );
+        assert!(errors.contains(&format!(
+            "rank 1 was killed by SIGKILL, and is replaced (restart 1 of {limit})"
+        )));
+    }
+}

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allring_base::InternalError;
+use allring_noise::Cipher;
 use allring_os::fork::ForkPrivate;
 use allring_os::unix_socket;
 use rustix::io::Errno;
@@ -84,6 +85,8 @@ pub struct Connection {
     sent: usize,
     /// A failed write is reported by `receive`, after whatever the peer sent first.
     write_error: Option<io::Error>,
+    /// Once it is set, frames are encrypted.
+    pub(crate) cipher: Option<Cipher>,
 }
 
 impl Connection {
@@ -95,7 +98,16 @@ impl Connection {
         }
         let (limit, outgoing) = (handshake::FRAME_LIMIT, VecDeque::new());
         let incoming = ControlFrame { bytes: Vec::new(), descriptor: None };
-        Ok(Self { socket, limit, incoming, filled: 0, outgoing, sent: 0, write_error: None })
+        Ok(Self {
+            socket,
+            limit,
+            incoming,
+            filled: 0,
+            outgoing,
+            sent: 0,
+            write_error: None,
+            cipher: None,
+        })
     }
 
     /// Starts connecting. A failure may also come later, from `receive`.
@@ -127,12 +139,23 @@ impl Connection {
     }
 
     pub fn send(&mut self, bytes: &[u8], descriptor: Option<OwnedFd>) {
-        self.outgoing.push_back((SharedFrame::new(bytes), descriptor));
-        self.flush();
+        self.queue(SharedFrame::new(bytes), descriptor);
     }
 
     pub fn send_shared(&mut self, frame: &SharedFrame) {
-        self.outgoing.push_back((frame.clone(), None));
+        self.queue(frame.clone(), None);
+    }
+
+    fn queue(&mut self, mut frame: SharedFrame, descriptor: Option<OwnedFd>) {
+        if let Some(cipher) = &mut self.cipher {
+            let plain = &frame.0[4..];
+            let mut sealed = vec![0; Cipher::sealed_len(plain.len())];
+            if let Err(error) = cipher.seal(plain, &mut sealed) {
+                return self.write_error = Some(error);
+            }
+            frame = SharedFrame::new(&sealed);
+        }
+        self.outgoing.push_back((frame, descriptor));
         self.flush();
     }
 
@@ -174,7 +197,12 @@ impl Connection {
             }
             if self.filled == 4 + length {
                 self.filled = 0;
-                let bytes = std::mem::take(&mut self.incoming.bytes).split_off(4);
+                let mut bytes = std::mem::take(&mut self.incoming.bytes).split_off(4);
+                if let Some(cipher) = &mut self.cipher {
+                    let sealed = std::mem::replace(&mut bytes, vec![0; length]);
+                    let len = cipher.open(&sealed, &mut bytes)?;
+                    bytes.truncate(len);
+                }
                 return Ok(Some(ControlFrame {
                     bytes,
                     descriptor: self.incoming.descriptor.take(),

@@ -16,12 +16,18 @@ pub struct Connector {
     pub address: SocketAddr,
     /// Why the last attempt failed.
     pub error: Option<io::Error>,
+    encrypts: bool,
     attempt: Option<(Connection, Initiator, Instant)>,
 }
 
 impl Connector {
     pub fn new(address: SocketAddr) -> Self {
-        Self { address, error: None, attempt: None }
+        Self { address, error: None, encrypts: false, attempt: None }
+    }
+
+    #[must_use]
+    pub fn encrypting(self, encrypts: bool) -> Self {
+        Self { encrypts, ..self }
     }
 
     /// The connection of an attempt that has got as far as the handshake.
@@ -49,7 +55,7 @@ impl Connector {
             Some(attempt) => attempt,
             None => self.attempt.insert((
                 Connection::connect(&self.address.into())?,
-                Initiator::new(secret, random()?, purpose),
+                Initiator::new(secret, random()?, purpose).encrypting(self.encrypts),
                 Instant::now(),
             )),
         };
@@ -57,7 +63,10 @@ impl Connector {
         while let Some(frame) = connection.receive()? {
             match initiator.read(&frame.bytes) {
                 Ok(InitiatorStep::Send(hello)) => connection.send(&hello, None),
-                Ok(InitiatorStep::Done(_)) => return Ok(true),
+                Ok(InitiatorStep::Done(_)) => {
+                    connection.cipher = initiator.cipher.take();
+                    return Ok(true);
+                }
                 Err(error) => {
                     connection.send(&handshake::preamble(), None);
                     return Err(error);

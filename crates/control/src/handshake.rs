@@ -3,9 +3,13 @@
 //! The acceptor sends a challenge, the initiator a hello with its proof, and the acceptor a welcome with its own.
 //! Each proof covers both nonces. The first two frames start with a preamble of the magic and the version, and
 //! will in every version.
+//!
+//! An initiator that wants encryption puts the first message of a key exchange in its hello, and the reply comes in the
+//! welcome. The proofs cover both, so nobody without the secret can remove them.
 
 use std::io;
 
+use allring_noise::{Cipher, KeyExchange};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -21,12 +25,14 @@ type Nonce = [u8; 16];
 struct Hello {
     nonce: Nonce,
     purpose: Purpose,
+    key_exchange: Option<Vec<u8>>,
     proof: [u8; 32],
 }
 
 #[derive(Serialize, Deserialize)]
 struct Welcome {
     verdict: Verdict,
+    key_exchange: Option<Vec<u8>>,
     proof: [u8; 32],
 }
 
@@ -57,34 +63,56 @@ fn wrong_secret() -> io::Error {
     )
 }
 
-#[derive(Clone, Copy)]
+/// The pre-shared key and the prologue of a connection's key exchange.
+fn key_exchange_inputs(
+    secret: Secret,
+    nonces: [Nonce; 2],
+    purpose: Purpose,
+) -> ([u8; 32], Vec<u8>) {
+    (secret.derive(&[b"encryption"]).0, encode(&(nonces, purpose)))
+}
+
 pub struct Acceptor {
     secret: Secret,
     ours: Nonce,
     theirs: Nonce,
+    key_exchange: Option<Vec<u8>>,
+    /// For all that follows the welcome, if the hello asked for encryption.
+    pub cipher: Option<Cipher>,
 }
 
 impl Acceptor {
     /// Also returns the challenge.
     pub fn new(secret: Secret, nonce: Nonce) -> (Self, Vec<u8>) {
-        (Self { secret, ours: nonce, theirs: Nonce::default() }, with_preamble(&nonce))
+        let (theirs, key_exchange, cipher) = Default::default();
+        (Self { secret, ours: nonce, theirs, key_exchange, cipher }, with_preamble(&nonce))
     }
 
     pub fn read_hello(&mut self, frame: &[u8]) -> io::Result<Purpose> {
-        let Hello { nonce, purpose, proof } = read_with_preamble(frame)?;
+        let Hello { nonce, purpose, key_exchange, proof } = read_with_preamble(frame)?;
         self.theirs = nonce;
-        let proven = self.secret.verify(&[b"hello", &self.ours, &nonce, &encode(&purpose)], &proof);
-        proven.then_some(purpose).ok_or_else(wrong_secret)
+        let said = encode(&(purpose, &key_exchange));
+        if !self.secret.verify(&[b"hello", &self.ours, &nonce, &said], &proof) {
+            return Err(wrong_secret());
+        }
+        if let Some(message) = key_exchange {
+            let (key, prologue) = key_exchange_inputs(self.secret, [self.ours, nonce], purpose);
+            let (cipher, reply) = KeyExchange::respond(&key, &prologue, &message)?;
+            (self.cipher, self.key_exchange) = (Some(cipher), Some(reply));
+        }
+        Ok(purpose)
     }
 
     pub fn welcome(&self, verdict: Verdict) -> Vec<u8> {
-        let proof = self.secret.sign(&[b"welcome", &self.ours, &self.theirs, &encode(&verdict)]);
-        encode(&Welcome { verdict, proof })
+        let key_exchange = self.key_exchange.clone();
+        let said = encode(&(verdict, &key_exchange));
+        let proof = self.secret.sign(&[b"welcome", &self.ours, &self.theirs, &said]);
+        encode(&Welcome { verdict, key_exchange, proof })
     }
 
     /// Tells an initiator that its proof was wrong, and nothing about the secret.
     pub fn refusal() -> Vec<u8> {
-        encode(&Welcome { verdict: Verdict::Closed, proof: [0; 32] })
+        encode(&Welcome { verdict: Verdict::Closed, key_exchange: None, proof: [0; 32] })
     }
 }
 
@@ -93,6 +121,10 @@ pub struct Initiator {
     ours: Nonce,
     theirs: Option<Nonce>,
     purpose: Purpose,
+    encrypts: bool,
+    key_exchange: Option<KeyExchange>,
+    /// For all that follows the welcome, if it encrypts.
+    pub cipher: Option<Cipher>,
 }
 
 pub enum InitiatorStep {
@@ -102,23 +134,39 @@ pub enum InitiatorStep {
 
 impl Initiator {
     pub fn new(secret: Secret, nonce: Nonce, purpose: Purpose) -> Self {
-        Self { secret, ours: nonce, theirs: None, purpose }
+        let (theirs, encrypts, key_exchange, cipher) = Default::default();
+        Self { secret, ours: nonce, theirs, purpose, encrypts, key_exchange, cipher }
+    }
+
+    #[must_use]
+    pub fn encrypting(self, encrypts: bool) -> Self {
+        Self { encrypts, ..self }
     }
 
     pub fn read(&mut self, frame: &[u8]) -> io::Result<InitiatorStep> {
         let Some(theirs) = self.theirs else {
-            let theirs = self.theirs.insert(read_with_preamble(frame)?);
-            let proof = self.secret.sign(&[b"hello", theirs, &self.ours, &encode(&self.purpose)]);
-            return Ok(InitiatorStep::Send(with_preamble(&Hello {
-                nonce: self.ours,
-                purpose: self.purpose,
-                proof,
-            })));
+            return self.hello(read_with_preamble(frame)?).map(InitiatorStep::Send);
         };
-        let Welcome { verdict, proof } = decode(frame)?;
-        let proven =
-            self.secret.verify(&[b"welcome", &theirs, &self.ours, &encode(&verdict)], &proof);
-        proven.then_some(InitiatorStep::Done(verdict)).ok_or_else(wrong_secret)
+        let Welcome { verdict, key_exchange, proof } = decode(frame)?;
+        let said = encode(&(verdict, &key_exchange));
+        if !self.secret.verify(&[b"welcome", &theirs, &self.ours, &said], &proof) {
+            return Err(wrong_secret());
+        }
+        let finish = |exchange: KeyExchange| exchange.finish(&key_exchange.unwrap_or_default());
+        self.cipher = self.key_exchange.take().map(finish).transpose()?;
+        Ok(InitiatorStep::Done(verdict))
+    }
+
+    fn hello(&mut self, theirs: Nonce) -> io::Result<Vec<u8>> {
+        let Self { secret, ours: nonce, purpose, .. } = *self;
+        let initiate = || {
+            let (key, prologue) = key_exchange_inputs(secret, [theirs, nonce], purpose);
+            KeyExchange::initiate(&key, &prologue)
+        };
+        let (exchange, key_exchange) = self.encrypts.then(initiate).transpose()?.unzip();
+        (self.theirs, self.key_exchange) = (Some(theirs), exchange);
+        let proof = secret.sign(&[b"hello", &theirs, &nonce, &encode(&(purpose, &key_exchange))]);
+        Ok(with_preamble(&Hello { nonce, purpose, key_exchange, proof }))
     }
 }
 
@@ -155,6 +203,18 @@ mod tests {
     fn a_replayed_hello_is_refused() {
         let (_, recorded) = hello(SECRET, &Acceptor::new(SECRET, [1; 16]).1);
         assert!(Acceptor::new(SECRET, [3; 16]).0.read_hello(&recorded).is_err());
+    }
+
+    #[test]
+    fn encryption_cannot_be_stripped_from_a_hello() {
+        let (mut acceptor, challenge) = Acceptor::new(SECRET, [1; 16]);
+        let mut initiator = Initiator::new(SECRET, [2; 16], Purpose::Rendezvous).encrypting(true);
+        let Ok(InitiatorStep::Send(hello)) = initiator.read(&challenge) else { panic!("no hello") };
+        let stripped = Hello { key_exchange: None, ..read_with_preamble(&hello).unwrap() };
+        assert!(acceptor.read_hello(&with_preamble(&stripped)).is_err());
+        acceptor.read_hello(&hello).unwrap();
+        initiator.read(&acceptor.welcome(Verdict::Granted)).unwrap();
+        assert!(acceptor.cipher.is_some() && initiator.cipher.is_some());
     }
 
     #[test]

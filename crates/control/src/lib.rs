@@ -22,6 +22,7 @@ pub mod reactor;
 pub mod recorder;
 mod rendezvous;
 mod reservation;
+pub mod roster;
 pub mod secret;
 pub mod status;
 mod status_address;
@@ -35,7 +36,7 @@ pub use address::{
 pub use bootstrap::{BootstrapParams, BootstrapResult};
 pub use driver::ShrinkProgress;
 pub use endpoint::{
-    Endpoint, Group, LinkKind, OutOfBandMessage, Traced, Wait, Waiting, Watcher,
+    Endpoint, Group, LinkEnd, LinkKind, OutOfBandMessage, Traced, Wait, Waiting, Watcher,
     before_goodbye_at_exit, say_goodbye,
 };
 pub use error_context::ErrorContext;

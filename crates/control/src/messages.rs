@@ -13,16 +13,20 @@ use crate::status::{StatusQuery, StatusReport};
 use crate::straggler::StragglerReport;
 use crate::wire::{GossipEvent, GroupId};
 
+#[derive(Debug, Serialize, Deserialize)]
+pub struct JoinRequest {
+    pub rank: Rank,
+    pub size: usize,
+    pub peer_info: PeerInfo,
+    /// Asks the rendezvous to wait a moment for ranks of another group, so that it can refuse both.
+    pub ambiguous: bool,
+    pub encrypts: bool,
+}
+
 /// From a rank to the rendezvous.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum RendezvousRequest {
-    /// `ambiguous` asks the rendezvous to wait a moment for ranks of another group, so that it can refuse both.
-    Join {
-        rank: Rank,
-        size: usize,
-        peer_info: PeerInfo,
-        ambiguous: bool,
-    },
+    Join(JoinRequest),
     Quit(InternalError),
 }
 

@@ -12,7 +12,7 @@ use crate::secret::{fingerprint, random};
 use crate::wire::encode;
 
 /// Where a rank listens. The other fields are as in [`Candidates`](crate::Candidates).
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct ListenAddresses {
     pub addresses: Vec<SocketAddr>,
     pub rails: u8,
@@ -35,7 +35,7 @@ impl ListenAddresses {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PeerInfo {
     pub(crate) tcp: ListenAddresses,
     /// The name of the rank's abstract Unix socket, if it can share memory at all.

@@ -6,6 +6,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use allring_base::log;
+use allring_noise::Cipher;
 use allring_os::fork::ForkPrivate;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token, Waker};
@@ -49,6 +50,8 @@ enum ConnectionStage {
 pub struct Reactor {
     poll: Poll,
     secret: Secret,
+    /// Whether the TCP connections that it makes are encrypted. Those that it accepts are if their initiators ask.
+    pub(crate) encrypts: bool,
     listeners: Vec<ForkPrivate<Socket>>,
     connections: BTreeMap<ConnectionId, (Connection, ConnectionStage)>,
     /// Accepted connections that have not authenticated yet, oldest first.
@@ -74,6 +77,7 @@ impl Reactor {
             Self {
                 poll,
                 secret,
+                encrypts: false,
                 listeners,
                 connections,
                 unauthenticated,
@@ -108,7 +112,8 @@ impl Reactor {
     }
 
     pub fn connect(&mut self, address: &SockAddr, purpose: Purpose) -> io::Result<ConnectionId> {
-        let initiator = Initiator::new(self.secret, random()?, purpose);
+        let initiator = Initiator::new(self.secret, random()?, purpose)
+            .encrypting(self.encrypts && !address.is_unix());
         self.add(Connection::connect(address)?, ConnectionStage::Connecting(initiator))
     }
 
@@ -117,6 +122,7 @@ impl Reactor {
             self.connections.get_mut(&id)
         {
             connection.send(&acceptor.welcome(verdict), descriptor);
+            connection.cipher = acceptor.cipher.take();
         }
     }
 
@@ -163,6 +169,11 @@ impl Reactor {
         let socket = self.connections.remove(&id)?.0.into_socket();
         let _ = self.poll.registry().deregister(&mut SourceFd(&socket.as_raw_fd()));
         Some(socket.into())
+    }
+
+    /// For a connection that is about to become a link.
+    pub(crate) fn take_cipher(&mut self, id: ConnectionId) -> Option<Cipher> {
+        self.connections.get_mut(&id)?.0.cipher.take()
     }
 
     pub fn flushed(&mut self) -> bool {
@@ -255,11 +266,16 @@ impl Reactor {
                         acceptor.read_hello(&frame.bytes)?,
                     ));
                     self.unauthenticated.remove(&id);
-                    *stage = ConnectionStage::Authenticated(*acceptor);
+                    if let ConnectionStage::Accepting(acceptor) =
+                        std::mem::replace(stage, ConnectionStage::Paused)
+                    {
+                        *stage = ConnectionStage::Authenticated(acceptor);
+                    }
                 }
                 ConnectionStage::Connecting(initiator) => match initiator.read(&frame.bytes)? {
                     InitiatorStep::Send(hello) => connection.send(&hello, None),
                     InitiatorStep::Done(verdict) => {
+                        connection.cipher = initiator.cipher.take();
                         self.events.push_back(ReactorEvent::Answered(
                             id,
                             verdict,

@@ -1,25 +1,23 @@
 //! The bootstrap root: a short-lived server at which ranks exchange peer info. It has no part in the job
 //! afterwards.
 
-use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use allring_base::{ErrorKind, InternalError, MAX_RANKS, Rank, Stopwatch, lock};
+use allring_base::{ErrorKind, InternalError, Stopwatch, lock};
 use allring_os::fork::ForkPrivate;
 use mio::Waker;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::Socket;
 
-use crate::PeerInfo;
 use crate::connection::SharedFrame;
-use crate::messages::{RendezvousReply, RendezvousRequest};
 use crate::peer_info::this_process;
-use crate::reactor::{ConnectionId, Reactor, ReactorEvent};
-use crate::secret::{Secret, fingerprint, random};
+use crate::reactor::{Reactor, ReactorEvent};
+use crate::roster::RosterBuilder;
+use crate::secret::{Secret, random};
 use crate::wire::{Purpose, Verdict, decode, encode};
 
 /// After a failure, ranks that join late are told its cause for this long.
@@ -93,13 +91,8 @@ pub(crate) fn start(
         let server = RendezvousServer {
             reactor,
             state: Arc::clone(&state),
-            slots: Vec::new(),
-            ranks: HashMap::new(),
+            roster: RosterBuilder::default(),
             salt: random()?,
-            failure: None,
-            ambiguous: false,
-            arrived: 0,
-            reported: 0,
         };
         let number = STARTED.fetch_add(1, Relaxed);
         let thread = std::thread::Builder::new().name("allring-meet".into());
@@ -140,15 +133,8 @@ impl Drop for Rendezvous {
 struct RendezvousServer {
     reactor: Reactor,
     state: Arc<RendezvousControl>,
-    /// By rank. Empty until the first rank says how many there are.
-    slots: Vec<Option<PeerInfo>>,
-    ranks: HashMap<ConnectionId, Rank>,
+    roster: RosterBuilder,
     salt: [u8; 16],
-    failure: Option<(InternalError, Instant)>,
-    ambiguous: bool,
-    /// How many ranks have arrived, and how many had when we last reported the missing ones.
-    arrived: usize,
-    reported: usize,
 }
 
 impl RendezvousServer {
@@ -156,7 +142,13 @@ impl RendezvousServer {
         self.gather(lifetime, number);
         // Closed first, so that ranks can reuse this address as soon as they have the roster.
         self.reactor.stop_listening();
-        self.send_roster();
+        if let Some(processes) =
+            self.roster.ambiguous_processes().filter(|_| self.roster.have_all_arrived())
+        {
+            LAST_PROCESSES.store(processes, Relaxed);
+        }
+        self.roster.finish(self.salt, this_process());
+        self.send_replies();
         let mut stopwatch = Stopwatch::default();
         while !self.reactor.flushed() && stopwatch.elapsed() < LINGER {
             self.reactor.wait(Duration::from_millis(10));
@@ -166,19 +158,21 @@ impl RendezvousServer {
     }
 
     fn gather(&mut self, lifetime: Duration, number: u64) {
-        let (mut age, mut last_report, mut full_since) =
-            (Stopwatch::default(), Instant::now(), None);
+        let (mut age, mut full_since, mut failed_at) = (Stopwatch::default(), None, None);
+        // How many ranks had arrived when we last reported the missing ones.
+        let (mut reported, mut last_report) = (0, Instant::now());
         loop {
             let stopping = self.state.stopped.load(Relaxed);
-            let pause = Duration::from_micros(10_000 + 250 * self.slots.len() as u64);
-            let idle =
-                self.reported == self.arrived && self.failure.is_none() && full_since.is_none();
+            let pause = Duration::from_micros(10_000 + 250 * self.roster.size() as u64);
+            let idle = reported == self.roster.arrived() && failed_at.or(full_since).is_none();
             let timeout = if idle { IDLE_TICK } else { pause };
             self.reactor.wait(if stopping { Duration::ZERO } else { timeout });
             while let Some(event) = self.reactor.next_event() {
                 self.handle(event);
+                self.send_replies();
             }
-            let all_arrived = !self.slots.is_empty() && self.arrived >= self.slots.len();
+            let (has_failed, all_arrived) =
+                (self.roster.has_failed(), self.roster.have_all_arrived());
             let is_settled = all_arrived
                 && (!self.may_be_mixed()
                     || full_since.get_or_insert_with(Instant::now).elapsed() >= CONFLICT_WINDOW);
@@ -187,69 +181,33 @@ impl RendezvousServer {
             let is_overdue = age > lifetime || lifetime == Duration::MAX && is_stale;
             if stopping
                 || is_settled
-                || is_overdue && self.ranks.is_empty()
-                || self.failure.as_ref().is_some_and(|f| f.1.elapsed() > LINGER)
+                || is_overdue && !self.roster.is_anybody_waiting()
+                || has_failed && failed_at.get_or_insert_with(Instant::now).elapsed() > LINGER
             {
                 return;
             }
-            if self.failure.is_none()
+            if !has_failed
                 && !all_arrived
-                && self.reported != self.arrived
+                && reported != self.roster.arrived()
                 && last_report.elapsed() >= pause
             {
-                (self.reported, last_report) = (self.arrived, Instant::now());
-                self.broadcast(&self.progress());
+                (reported, last_report) = (self.roster.arrived(), Instant::now());
+                self.roster.report_progress(this_process());
+                self.send_replies();
             }
         }
     }
 
     fn may_be_mixed(&self) -> bool {
-        self.ambiguous
-            && self.failure.is_none()
-            && self.slots.len() > 1
-            && LAST_PROCESSES.load(Relaxed) != self.hash_of_processes()
+        self.roster.ambiguous_processes().is_some_and(|hash| hash != LAST_PROCESSES.load(Relaxed))
     }
 
-    fn hash_of_processes(&self) -> u64 {
-        let processes: Vec<_> =
-            self.slots.iter().flatten().map(|peer_info| peer_info.process).collect();
-        fingerprint(&[&encode(&processes)])
-    }
-
-    fn send_roster(&mut self) {
-        let processes = self.hash_of_processes();
-        let peer_infos: Option<Vec<_>> = std::mem::take(&mut self.slots).into_iter().collect();
-        let Some(peer_infos) = peer_infos.filter(|_| self.failure.is_none()) else { return };
-        if self.ambiguous {
-            LAST_PROCESSES.store(processes, Relaxed);
-        }
-        // Our own process gets the roster last, since it may exit as soon as it has it.
-        let (mut connections, process): (Vec<_>, _) = (self.ranks.iter().collect(), this_process());
-        connections.sort_by_key(|entry| peer_infos[*entry.1].process == process);
-        let frame =
-            SharedFrame::new(&encode(&RendezvousReply::Roster { salt: self.salt, peer_infos }));
-        connections.into_iter().for_each(|entry| self.reactor.send_shared(*entry.0, &frame));
-    }
-
-    fn progress(&self) -> RendezvousReply {
-        let missing = (0..self.slots.len()).filter(|&rank| self.slots[rank].is_none()).collect();
-        let process = this_process();
-        let host =
-            self.slots.iter().position(|slot| slot.as_ref().is_some_and(|c| c.process == process));
-        RendezvousReply::Waiting { missing, host }
-    }
-
-    fn broadcast(&mut self, reply: &RendezvousReply) {
-        let frame = SharedFrame::new(&encode(reply));
-        self.ranks
-            .keys()
-            .for_each(|&connection_id| self.reactor.send_shared(connection_id, &frame));
-    }
-
-    fn fail(&mut self, fault: InternalError) {
-        if self.failure.is_none() {
-            self.broadcast(&RendezvousReply::Failed(fault.clone()));
-            self.failure = Some((fault, Instant::now()));
+    fn send_replies(&mut self) {
+        for (recipients, reply) in self.roster.take_replies() {
+            let frame = SharedFrame::new(&encode(&reply));
+            recipients
+                .into_iter()
+                .for_each(|connection| self.reactor.send_shared(connection, &frame));
         }
     }
 
@@ -261,69 +219,17 @@ impl RendezvousServer {
                 self.reactor.open(connection_id);
             }
             ReactorEvent::Frame(connection_id, frame) => match decode(&frame.bytes) {
-                Ok(RendezvousRequest::Join { rank, size, peer_info, ambiguous }) => {
-                    self.ambiguous |= ambiguous;
-                    self.admit(connection_id, rank, size, peer_info);
-                }
-                Ok(RendezvousRequest::Quit(fault)) => {
-                    // A rank that quits without joining will not come again.
-                    self.arrived += usize::from(!self.ranks.contains_key(&connection_id));
-                    self.fail(fault);
-                }
+                Ok(request) => self.roster.handle(connection_id, request),
                 Err(error) => self
+                    .roster
                     .fail(InternalError::new(ErrorKind::Protocol, format!("a rank sent {error}"))),
             },
-            ReactorEvent::Closed(connection_id, _) => {
-                if let Some(rank) = self.ranks.remove(&connection_id)
-                    && let Some(Some(peer_info)) = self.slots.get(rank)
-                {
-                    self.fail(InternalError::lost(
-                        rank,
-                        format_args!("({}) died during init", peer_info.location()),
-                    ));
-                }
-            }
+            ReactorEvent::Closed(connection_id, _) => self.roster.handle_close(connection_id),
             ReactorEvent::Exhausted(error) => {
-                self.fail(InternalError::system("accepting a rank at the rendezvous", error))
+                self.roster.fail(InternalError::system("accepting a rank at the rendezvous", error))
             }
             ReactorEvent::Authenticated(connection_id, _)
             | ReactorEvent::Answered(connection_id, ..) => drop(self.reactor.remove(connection_id)),
-        }
-    }
-
-    fn admit(&mut self, connection_id: ConnectionId, rank: Rank, size: usize, peer_info: PeerInfo) {
-        if self.slots.is_empty() {
-            self.slots.resize(size.clamp(1, MAX_RANKS), None);
-        }
-        let agreed = self.slots.len();
-        // A second claim to a rank does not count as the arrival of a missing one.
-        self.arrived +=
-            usize::from(size != agreed || !matches!(self.slots.get(rank), Some(Some(_))));
-        let problem = match self.slots.get_mut(rank).filter(|_| size == agreed) {
-            Some(slot @ None) => {
-                *slot = Some(peer_info);
-                None
-            }
-            Some(Some(first)) => Some(format!(
-                "two members claim to be rank {rank}: {} and {}. Jobs or groups that start together \
-                 need ids, addresses or keys of their own",
-                first.location(),
-                peer_info.location()
-            )),
-            None => Some(format!(
-                "rank {rank} says that there are {size} ranks, but others say {agreed}"
-            )),
-        };
-        if let Some(text) = problem {
-            self.fail(InternalError::invalid(text).blaming([rank]));
-        }
-        self.ranks.insert(connection_id, rank);
-        if let Some((fault, _)) = &self.failure {
-            self.reactor.send(
-                connection_id,
-                &encode(&RendezvousReply::Failed(fault.clone())),
-                None,
-            );
         }
     }
 }

@@ -88,7 +88,7 @@ impl JobKey {
         }
     }
 
-    pub(crate) fn users_text(&self) -> Option<&str> {
+    pub fn users_text(&self) -> Option<&str> {
         self.text().filter(|_| matches!(self, Self::User(_)))
     }
 }

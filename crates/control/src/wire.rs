@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub const MAGIC: [u8; 8] = *b"allring\0";
-pub const VERSION: u16 = 3;
+pub const VERSION: u16 = 4;
 
 pub(crate) fn version_conflict(theirs: u16) -> String {
     format!("speaks allring protocol version {theirs}, and this build speaks version {VERSION}")

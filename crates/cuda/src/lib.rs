@@ -32,6 +32,7 @@ mod shareable;
 mod shared_buffer;
 mod stall;
 pub mod survey;
+mod suspension;
 mod sync_page;
 pub mod toolkit;
 mod topology;

@@ -51,6 +51,13 @@ impl AllocationHandle {
         }
     }
 
+    fn import(descriptor: &OwnedFd) -> Result<Self, InternalError> {
+        let (mut raw, descriptor) = (0, descriptor.as_raw_fd() as usize);
+        // SAFETY: the driver takes the descriptor in place of a pointer, and checks it.
+        unsafe { cu!(cuMemImportFromShareableHandle(&mut raw, descriptor as _, BY_DESCRIPTOR)) }?;
+        Ok(Self(raw))
+    }
+
     fn export(&self) -> Result<OwnedFd, InternalError> {
         let mut descriptor = -1;
         // SAFETY: the driver makes a descriptor that is ours to close.
@@ -124,16 +131,35 @@ impl VirtualMapping {
         descriptor: &OwnedFd,
         bytes: usize,
     ) -> Result<Self, InternalError> {
-        let mut raw = 0;
-        // SAFETY: the driver takes the descriptor in place of a pointer, and checks it.
-        unsafe {
-            cu!(cuMemImportFromShareableHandle(
-                &mut raw,
-                descriptor.as_raw_fd() as usize as _,
-                BY_DESCRIPTOR
-            ))
-        }?;
-        Self::map(gpu, &AllocationHandle(raw), bytes)
+        Self::map(gpu, &AllocationHandle::import(descriptor)?, bytes)
+    }
+
+    /// Lets go of the allocation, and keeps the addresses. No kernel may use them until they are mapped again.
+    pub(crate) fn unmap(&self) -> Result<(), InternalError> {
+        // SAFETY: the range is ours.
+        unsafe { cu!(cuMemUnmap(self.start, self.bytes)) }
+    }
+
+    /// After `unmap`, maps a new allocation that starts with `contents`. Returns its descriptor.
+    pub(crate) fn refill(&self, contents: &[u8]) -> Result<OwnedFd, InternalError> {
+        let (handle, stream) =
+            (AllocationHandle::create(self.gpu, self.bytes)?.0, Stream::new(self.gpu)?);
+        self.attach(&handle)?;
+        // SAFETY: the range is mapped.
+        unsafe { stream.write_at(self.start, &contents[..self.bytes.min(contents.len())]) }?;
+        stream.synchronize()?;
+        handle.export()
+    }
+
+    /// After `unmap`, maps what a peer has refilled.
+    pub(crate) fn import_again(&self, descriptor: &OwnedFd) -> Result<(), InternalError> {
+        self.attach(&AllocationHandle::import(descriptor)?)
+    }
+
+    fn attach(&self, handle: &AllocationHandle) -> Result<(), InternalError> {
+        // SAFETY: the addresses are reserved, and ours. The driver checks the size, and that they are free.
+        unsafe { cu!(cuMemMap(self.start, self.bytes, 0, handle.0, 0)) }?;
+        self.allow(self.gpu.device)
     }
 
     fn map(
@@ -142,14 +168,10 @@ impl VirtualMapping {
         bytes: usize,
     ) -> Result<Self, InternalError> {
         let mut start = 0;
-        // SAFETY: maps into addresses that were just reserved. The driver checks the size.
-        unsafe {
-            cu!(cuMemAddressReserve(&mut start, bytes, 0, 0, 0))?;
-            let mapping = Self { gpu, start, bytes };
-            cu!(cuMemMap(start, bytes, 0, handle.0, 0))?;
-            mapping.allow(gpu.device)?;
-            Ok(mapping)
-        }
+        // SAFETY: it writes one address.
+        unsafe { cu!(cuMemAddressReserve(&mut start, bytes, 0, 0, 0)) }?;
+        let mapping = Self { gpu, start, bytes };
+        mapping.attach(handle).map(|()| mapping)
     }
 }
 

@@ -302,6 +302,14 @@ impl Windows {
         }
     }
 
+    pub(crate) fn own_bytes(&self) -> usize {
+        let table = match &self.tables {
+            Tables::Shared(tables) => tables[0].bytes(),
+            _ => WINDOW_TABLE_BYTES,
+        };
+        table + self.signal_counts.capacity()
+    }
+
     pub(crate) fn signal_counts(&self, peer: Rank) -> u64 {
         self.signal_counts.start() as u64 + (peer * SIGNAL_COUNTS_BYTES) as u64
     }

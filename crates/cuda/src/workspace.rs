@@ -28,6 +28,10 @@ impl Workspace {
         Ok(self.0.last().map_or(0, |buffer| buffer.start() as u64))
     }
 
+    pub(crate) fn bytes(&self) -> usize {
+        self.0.iter().map(Buffer::capacity).sum()
+    }
+
     /// Readies a list for the next launch on `stream`.
     ///
     /// # Safety

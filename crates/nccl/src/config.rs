@@ -198,6 +198,35 @@ impl CallConfig {
     }
 }
 
+/// `ncclEncryptionConfig_t`.
+#[repr(C)]
+pub(crate) struct EncryptionConfig {
+    header: Header,
+    mode: c_int,
+    key: *const c_char,
+}
+
+impl EncryptionConfig {
+    /// The pre-shared key, or `None` for no encryption.
+    ///
+    /// # Safety
+    /// `config` must be null or as long as its header says, and its key must be null or terminated.
+    pub(crate) unsafe fn key(config: *const Self) -> Result<Option<Vec<u8>>, NcclError> {
+        let unset = Self { header: Header::default(), mode: UNSET, key: std::ptr::null() };
+        // SAFETY: the caller vouches for the structure.
+        match unsafe { read(config, unset) }? {
+            Self { mode: 0, .. } => Ok(None),
+            // SAFETY: and for its text.
+            Self { mode: 1, key, .. } if !key.is_null() => {
+                Ok(Some(unsafe { CStr::from_ptr(key) }.to_bytes().into()))
+            }
+            _ => Err(NcclError::argument(
+                "it needs a config with the mode NONE, or with PSK and a psk",
+            )),
+        }
+    }
+}
+
 /// `ncclSimInfo_t`.
 #[repr(C)]
 pub(crate) struct Estimate {

@@ -1,4 +1,4 @@
-//! Creates communicators: init, split and shrink.
+//! Creates communicators: init, split, shrink and grow.
 
 use std::ffi::c_int;
 use std::os::unix::net::UnixDatagram;
@@ -13,12 +13,15 @@ use allring_control::bootstrap::Issued;
 use allring_os::unix_socket::abstract_address;
 
 use crate::config::{Config, ParsedConfig};
-use crate::group;
 use crate::handle::{self, NcclComm, NcclHandle};
 use crate::status::{ApiResult, ApiStatus, NcclError, index, write_result};
+use crate::{encryption, group};
 
 const NO_COLOUR: c_int = -1;
 const SHRINK_ABORT: c_int = 1;
+const KEEP_RANK: c_int = -1;
+/// With no deadline, a newcomer that never comes would stop a job that was working.
+const GROW_TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -40,7 +43,7 @@ fn tell_launcher() -> std::io::Result<()> {
 fn options(device: Option<usize>) -> Result<Options, NcclError> {
     // It fails if the launcher has ended, or has heard from enough ranks to fill its socket.
     let _ = tell_launcher();
-    let options = Options::new().hold_failed_streams(true);
+    let options = encryption::apply(Options::new().hold_failed_streams(true))?;
     let options = device.into_iter().fold(options, Options::cuda_device);
     // As in NCCL, there is no deadline unless the user sets one.
     Ok(if variables::TIMEOUT.text()?.is_some() { options } else { options.timeout(Duration::MAX) })
@@ -230,6 +233,48 @@ export! {
         };
         // SAFETY: the C caller vouches for the pointers.
         unsafe { create_child(handle::find(handle)?, out, config, colour.is_some(), split) }
+    }
+
+    /// Only one member makes this id, so `NCCL_COMM_ID` has no part in it.
+    fn ncclCommGetUniqueId(handle: NcclHandle, id: *mut NcclUniqueId) {
+        handle::find(handle)?;
+        // SAFETY: the C caller vouches for the pointer.
+        unsafe { write_result(id, NcclUniqueId([0; 128])) }?;
+        let made = UniqueId::new_with(&options(None)?.address(""))?;
+        // SAFETY: as above.
+        unsafe { write_result(id, NcclUniqueId(made.to_bytes())) }
+    }
+
+    fn ncclCommGrow(
+        handle: NcclHandle,
+        size: c_int,
+        id: *const NcclUniqueId,
+        rank: c_int,
+        out: *mut NcclHandle,
+        config: *const Config,
+    ) {
+        // SAFETY: the C caller vouches for the pointer.
+        let id = unsafe { id.as_ref() }.copied();
+        if handle == 0 {
+            let id = id.ok_or_else(|| NcclError::argument("a newcomer needs the id"))?;
+            // SAFETY: the C caller vouches for the pointers.
+            return unsafe { init(out, size, id, rank, config) };
+        }
+        let (parent, size) = (handle::find(handle)?, index("size", size)?);
+        if rank != KEEP_RANK {
+            return Err(NcclError::argument(format!("a member keeps its rank, and passes -1, not {rank}")));
+        }
+        let id = id.map(|id| UniqueId::from_bytes(&id.0)).transpose()?;
+        let grow = move |parent: &NcclComm| {
+            let grown = parent.comm()?.grow_within(id.as_ref(), size, GROW_TIMEOUT)?;
+            match grown.poll_until_done(&CancelToken::new()) {
+                // Once init has succeeded, a failure is for the first call to report.
+                Err(error) if grown.hold().is_none() => Err(error.into()),
+                _ => Ok(Some(grown)),
+            }
+        };
+        // SAFETY: the C caller vouches for the pointers.
+        unsafe { create_child(parent, out, config, true, grow) }
     }
 
     fn ncclCommShrink(

@@ -40,6 +40,7 @@ macro_rules! export_with_pnccl {
 mod calls;
 mod config;
 mod destroy;
+mod encryption;
 mod extensions;
 mod group;
 mod handle;
@@ -49,6 +50,7 @@ mod memory;
 mod operators;
 mod queries;
 mod status;
+mod suspend;
 mod teams;
 mod unsupported;
 mod windows;

@@ -22,9 +22,6 @@ unsupported! {
         ncclGetPeerDevicePointer ncclGetCftDeviceLeInfo ncclGetMultimemDevicePointer
         ncclGinBarrierCreateRequirement ncclGinInboxA2ACreateRequirement ncclGinOutboxCreateRequirement
         ncclLLA2ACreateRequirement ncclLsaBarrierCreateRequirement;
-    "growing a communicator": ncclCommGetUniqueId ncclCommGrow;
-    "suspending a communicator": ncclCommSuspend ncclCommResume ncclCommMemStats;
-    "encryption": ncclSetEncryption;
     "NCCL's parameter table": ncclParamBind ncclParamGet ncclParamGetAllParameterKeys ncclParamGetParameter
         ncclParamGetStr ncclParamGetI8 ncclParamGetI16 ncclParamGetI32 ncclParamGetI64 ncclParamGetU8
         ncclParamGetU16 ncclParamGetU32 ncclParamGetU64;

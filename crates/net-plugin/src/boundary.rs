@@ -6,6 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
 
 use allring_base::logging::printable;
+use allring_base::variables::{self, parse_switch};
 use allring_base::{ErrorKind, InternalError, lock};
 use allring_plugin_abi::{LOG_INFO, LOG_WARN, Logger, Status};
 
@@ -41,6 +42,14 @@ impl From<InternalError> for PluginError {
             _ => Status::SYSTEM_ERROR,
         };
         Self::new(status, fault)
+    }
+}
+
+pub(crate) fn refuse_encryption() -> Result<(), PluginError> {
+    let text = "ALLRING_ENCRYPT is set, but neither this plugin nor NCCL's sockets encrypt: use allring's libnccl";
+    match variables::ENCRYPT.read(parse_switch)? {
+        Some(true) => Err(PluginError::new(Status::INVALID_USAGE, text)),
+        _ => Ok(()),
     }
 }
 

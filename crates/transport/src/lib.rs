@@ -1,6 +1,7 @@
 //! Links: ordered, reliable, two-way message channels between two ranks. No call on a link blocks.
 
 mod attempt;
+mod encrypted;
 mod gpu_proof;
 mod gpu_slots;
 mod helpers;

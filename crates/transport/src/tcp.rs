@@ -10,15 +10,19 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use allring_base::Signature;
+use allring_noise::Cipher;
 use allring_plan::WINDOW;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, recv, send, sendmsg, sockopt};
 use twox_hash::XxHash3_64;
 
+use crate::encrypted::EncryptedFraming;
 use crate::link::{closed, too_long};
 use crate::{Direction, Interest, Link, Message};
 
 const HEADER: usize = 40;
+
+type Encryption = EncryptedFraming<HEADER>;
 
 /// A reset that only the sender got would leave us waiting for ever. So once a receiver has waited this long, its
 /// kernel probes this often. An idle link is not probed, since a passing fault of the network would then break it.
@@ -92,8 +96,9 @@ pub struct TcpLink {
     backlog: VecDeque<ByteQueue>,
     spares: Vec<ByteQueue>,
     received: ByteQueue,
-    /// The size, with its header, of the message that `peek` returned.
+    /// The length of the payload that `peek` returned.
     peeked: usize,
+    encryption: Option<Encryption>,
     checks: bool,
     /// Whether the oldest message has passed its check.
     checked: bool,
@@ -123,6 +128,7 @@ impl TcpLink {
             spares,
             received,
             peeked: 0,
+            encryption: None,
             checks: true,
             checked: false,
             waiting_since: None,
@@ -134,6 +140,12 @@ impl TcpLink {
     #[must_use]
     pub fn with_checksums(self, checks: bool) -> Self {
         Self { checks, ..self }
+    }
+
+    /// Encrypts all that follows, which makes checksums needless. The other end must have the matching cipher.
+    #[must_use]
+    pub fn with_cipher(self, cipher: Cipher) -> Self {
+        Self { encryption: Some(Encryption::new(cipher)), checks: false, ..self }
     }
 
     pub(crate) fn with_limit(self, limit: usize) -> Self {
@@ -154,14 +166,49 @@ impl TcpLink {
 
     /// The signature and length of the oldest message, without waiting for its payload.
     pub(crate) fn peek_header(&mut self) -> io::Result<Option<(Signature, usize)>> {
-        while self.received.waiting().len() < HEADER && self.fill(0)? {}
-        let header = self.received.waiting().first_chunk().map(decode).transpose()?;
-        Ok(header.map(|(signature, len, _)| (signature, len)))
+        loop {
+            match self.received_header()? {
+                None if self.fill(0)? => {}
+                header => return Ok(header.map(|(signature, len, _)| (signature, len))),
+            }
+        }
+    }
+
+    #[inline]
+    fn received_header(&mut self) -> io::Result<Option<(Signature, usize, u64)>> {
+        match &mut self.encryption {
+            None => self.received.waiting().first_chunk().map(decode).transpose(),
+            Some(framing) => {
+                framing.header(self.received.waiting())?.as_ref().map(decode).transpose()
+            }
+        }
     }
 
     /// The length of the message that `peek` returned last.
     pub(crate) fn peeked_len(&self) -> usize {
-        self.peeked.saturating_sub(HEADER)
+        self.peeked
+    }
+
+    /// The bytes that a message takes in the stream.
+    fn framed_len(&self, payload: usize) -> usize {
+        if self.encryption.is_some() { Encryption::sealed_len(payload) } else { HEADER + payload }
+    }
+
+    /// Takes the payload from the room that was reserved, unless it is given.
+    fn send_encrypted(
+        &mut self,
+        signature: &Signature,
+        payload: Option<&[u8]>,
+        len: usize,
+    ) -> io::Result<()> {
+        let payload = payload.unwrap_or(&self.next.bytes[HEADER..HEADER + len]);
+        let (header, end) = (self.header(signature, payload), self.framed_len(len));
+        let mut sealed = ByteQueue { start: 0, end, ..self.spares.pop().unwrap_or_default() };
+        sealed.grow_to(end);
+        let framing = self.encryption.as_mut().ok_or(io::ErrorKind::Unsupported)?;
+        framing.seal(&header, payload, &mut sealed.bytes[..end])?;
+        self.backlog.push_back(sealed);
+        self.flush().map(drop)
     }
 
     /// Queues the part of the next message from byte `sent` on.
@@ -182,7 +229,7 @@ impl TcpLink {
         /// Small messages are read several at a time. After a large one only the next header is read,
         /// so that little has to be moved to the front.
         const READ_AHEAD: usize = 4096;
-        let wanted = (total + HEADER).max(READ_AHEAD);
+        let wanted = (total + self.framed_len(0)).max(READ_AHEAD);
         let buffer = &mut self.received;
         if buffer.start > 0 {
             buffer.bytes.copy_within(buffer.start..buffer.end, 0);
@@ -217,6 +264,9 @@ impl Link for TcpLink {
     }
 
     fn commit(&mut self, signature: &Signature, len: usize) -> io::Result<()> {
+        if self.encryption.is_some() {
+            return self.send_encrypted(signature, None, len);
+        }
         let header = self.header(signature, &self.next.bytes[HEADER..HEADER + len]);
         self.next.bytes[..HEADER].copy_from_slice(&header);
         let message = &self.next.bytes[..HEADER + len];
@@ -240,6 +290,9 @@ impl Link for TcpLink {
         const COPY_BELOW: usize = 4096;
         // SAFETY: the caller vouches for the payload.
         let payload = unsafe { std::slice::from_raw_parts(payload, len) };
+        if self.encryption.is_some() {
+            return self.send_encrypted(signature, Some(payload), len);
+        }
         if len < COPY_BELOW || !self.backlog.is_empty() {
             self.next.bytes[HEADER..HEADER + len].copy_from_slice(payload);
             return self.commit(signature, len);
@@ -270,21 +323,26 @@ impl Link for TcpLink {
 
     fn peek(&mut self) -> io::Result<Option<Message>> {
         loop {
-            let waiting = self.received.waiting();
             // Until the header is in, expect a message like the last one.
-            let mut total = self.peeked;
-            if let Some((header, rest)) = waiting.split_first_chunk() {
-                let (signature, len, expected) = decode(header)?;
+            let mut total = self.framed_len(self.peeked);
+            if let Some((signature, len, expected)) = self.received_header()? {
                 if len > self.limit {
                     return Err(too_long(len, self.limit));
                 }
-                total = HEADER + len;
-                if let Some(payload) = rest.get(..len) {
-                    if self.checks && !self.checked && checksum(&signature, payload) != expected {
+                total = self.framed_len(len);
+                if let Some(message) = self.received.waiting().get(..total) {
+                    let payload = match &mut self.encryption {
+                        Some(framing) => framing.payload(message)?,
+                        None => message[HEADER..].as_ptr(),
+                    };
+                    if self.checks
+                        && !self.checked
+                        && checksum(&signature, &message[HEADER..]) != expected
+                    {
                         return Err(damaged());
                     }
-                    (self.peeked, self.checked) = (total, true);
-                    return Ok(Some(Message { signature, payload: rest.as_ptr(), len }));
+                    (self.peeked, self.checked) = (len, true);
+                    return Ok(Some(Message { signature, payload, len }));
                 }
             }
             if !self.fill(total)? {
@@ -294,7 +352,8 @@ impl Link for TcpLink {
     }
 
     fn release(&mut self) {
-        self.received.start += self.peeked;
+        self.received.start += self.framed_len(self.peeked);
+        self.encryption.iter_mut().for_each(Encryption::release);
         self.checked = false;
     }
 

@@ -8,6 +8,7 @@ use std::io::ErrorKind;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
+use allring_noise::{Cipher, KeyExchange};
 use allring_transport::shm::ShmLink;
 use allring_transport::{Direction, Helpers, Interest, Link, StripedLink, TcpLink, verbs};
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -26,6 +27,21 @@ fn tcp(limits: [usize; 2]) -> LinkPair {
     [(one, limits[0]), (two, limits[1])].map(|(socket, limit)| {
         sockopt::set_socket_send_buffer_size(&socket, 48 << 10).unwrap();
         Box::new(TcpLink::open(socket.into(), limit).unwrap()) as _
+    })
+}
+
+fn ciphers() -> [Cipher; 2] {
+    let (exchange, message) = KeyExchange::initiate(&[1; 32], &[]).unwrap();
+    let (responder, reply) = KeyExchange::respond(&[1; 32], &[], &message).unwrap();
+    [exchange.finish(&reply).unwrap(), responder]
+}
+
+fn encrypted(limits: [usize; 2]) -> LinkPair {
+    let mut ends = ciphers().into_iter().zip(limits);
+    suite::sockets().map(|socket| {
+        let (cipher, limit) = ends.next().unwrap();
+        sockopt::set_socket_send_buffer_size(&socket, 48 << 10).unwrap();
+        Box::new(TcpLink::open(socket.into(), limit).unwrap().with_cipher(cipher)) as _
     })
 }
 
@@ -49,6 +65,7 @@ fn verbs(limits: [usize; 2]) -> LinkPair {
 
 conformance!(shm, shm);
 conformance!(tcp, tcp);
+conformance!(encrypted, encrypted);
 conformance!(streams, |limits| striped(limits, 3, 1));
 conformance!(threads, |limits| striped(limits, 5, 4));
 conformance!(
@@ -122,18 +139,29 @@ fn a_set_up_of_verbs_fails_if_the_other_end_is_gone_or_unlike() {
 #[test]
 fn damage_to_any_byte_of_a_tcp_message_is_an_error() {
     use std::io::{Read, Write};
-    let [sender, mut wire] = suite::sockets();
-    suite::send_all(&mut TcpLink::open(sender.into(), suite::LIMIT).unwrap(), &[100]);
-    let mut bytes = Vec::new();
-    wire.set_nonblocking(false).and_then(|()| wire.read_to_end(&mut bytes)).unwrap();
-    for damaged in 0..=bytes.len() {
-        let ([mut wire, receiver], mut bytes) = (suite::sockets(), bytes.clone());
-        let is_intact = bytes.get_mut(damaged).map(|byte| *byte ^= 1 << (damaged % 8)).is_none();
-        wire.write_all(&bytes).unwrap();
-        let mut link = TcpLink::open(receiver.into(), suite::LIMIT).unwrap();
-        let outcome = suite::wait(&mut link, Direction::Receive, |link| link.peek());
-        let expected = if is_intact { Ok(100) } else { Err(ErrorKind::InvalidData) };
-        let outcome = outcome.map(|message| message.len).map_err(|error| error.kind());
-        assert_eq!(outcome, expected, "byte {damaged}");
+    let link = |socket: std::net::TcpStream, cipher: Option<Cipher>| {
+        cipher
+            .into_iter()
+            .fold(TcpLink::open(socket.into(), suite::LIMIT).unwrap(), TcpLink::with_cipher)
+    };
+    for encrypts in [false, true] {
+        for damaged in 0.. {
+            let ([sender, mut wire], mut bytes) = (suite::sockets(), Vec::new());
+            let [sealing, opening] = ciphers().map(|cipher| encrypts.then_some(cipher));
+            suite::send_all(&mut link(sender, sealing), &[100]);
+            wire.set_nonblocking(false).and_then(|()| wire.read_to_end(&mut bytes)).unwrap();
+            let [mut wire, receiver] = suite::sockets();
+            let is_intact =
+                bytes.get_mut(damaged).map(|byte| *byte ^= 1 << (damaged % 8)).is_none();
+            wire.write_all(&bytes).unwrap();
+            let outcome =
+                suite::wait(&mut link(receiver, opening), Direction::Receive, |link| link.peek());
+            let expected = if is_intact { Ok(100) } else { Err(ErrorKind::InvalidData) };
+            let outcome = outcome.map(|message| message.len).map_err(|error| error.kind());
+            assert_eq!(outcome, expected, "byte {damaged}");
+            if is_intact {
+                break;
+            }
+        }
     }
 }

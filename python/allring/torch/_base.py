@@ -12,6 +12,7 @@ from torch._C import _distributed_c10d as c10d
 from .._errors import InvalidArgumentError, UnsupportedError
 from ._calls import Calls
 from ._channel import Channel, Options
+from ._job import job_store
 
 NAME = "allring"
 
@@ -34,7 +35,9 @@ class Base(Calls):
         group: dist.ProcessGroup | None = None,
     ) -> None:
         members = list(global_ranks or range(size))
-        self._set_up(Channel(store, rank, members, timeout, options or Options(), interfaces))
+        # A program that means to recover must not be stuck behind a failed call.
+        options = options or Options(hold_failed_streams=job_store(store) is None)
+        self._set_up(Channel(store, rank, members, timeout, options, interfaces))
         if group is not None:
             self._attach(group)
 
@@ -51,7 +54,7 @@ class Base(Calls):
     def create(cls, place: Any, options: object, interfaces: str | None = None) -> Self:
         """The function that `register_backend` takes."""
         if getattr(place, "enable_reconfigure", False):
-            raise UnsupportedError("allring cannot reconfigure a group; use shrink_group")
+            raise UnsupportedError(f'enable_reconfigure needs the backend "{NAME}"')
         made = cls(
             place.store,
             place.group_rank,

@@ -20,6 +20,7 @@ from .._workers import finish_with_worker
 from ._callbacks import EXITING, CallbackQueue, Poller, running_callback_threads
 from ._cuda_messages import CudaMessages
 from ._cuda_streams import CudaStreams
+from ._job import job_store
 from ._monitored_barrier import monitored_barrier
 from ._pending import PendingWrites
 from ._rendezvous import share_id
@@ -82,10 +83,19 @@ class Channel:
 
     def _join(self, name: str, device: int | None) -> _native.Communicator:
         seconds, interfaces = in_seconds(self.timeout), self._interfaces
-        prefix = f"allring/{name}"
-        id = share_id(self._store, prefix, self.rank, self.global_ranks, seconds, interfaces)
+        if (job := job_store(self._store)) is not None:
+            id = job.share_id(name, self.rank, self.global_ranks, interfaces)
+        else:
+            prefix = f"allring/{name}"
+            id = share_id(self._store, prefix, self.rank, self.global_ranks, seconds, interfaces)
         options = {"timeout": seconds, "cuda_device": device, "interfaces": interfaces}
-        comm = _native.Communicator(id, self.rank, self.size, options | asdict(self._options))
+        comm = _native.Communicator(
+            id,
+            self.rank,
+            self.size,
+            options | asdict(self._options),
+            None if job is None else job.comm._native,
+        )
         finish_with_worker()
         return comm
 

@@ -1,5 +1,7 @@
 """The process group, for PyTorch 2.11 to 2.13, where Python cannot subclass `Backend`.
 
+On later versions it serves only torchft and `reconfigure`.
+
 Its calls bypass PyTorch's dispatcher, so it does some of the dispatcher's work itself.
 """
 

@@ -3,11 +3,12 @@
 use std::any::Any;
 use std::os::fd::OwnedFd;
 
-use allring_base::{Collective, TrafficClass, lock};
-use allring_control::{Cause, Wait};
+use allring_base::{Collective, lock};
+use allring_control::Cause;
 use allring_cuda::{PendingWindow, WindowPart};
 use allring_transport::{Interest, Waiter};
 
+use super::setup::exchange_handles;
 use crate::comm_state::{CommState, try_lock};
 
 /// Maps the peers' parts. A failure revokes the communicator.
@@ -17,24 +18,10 @@ pub(crate) fn register_window(
     parts: Vec<WindowPart>,
     export: Option<OwnedFd>,
 ) -> Result<(), Cause> {
-    let (info, queue) = (&state.info, state.device.as_ref().expect("it has made an offer"));
-    let (mut waiter, mut wait) = (Waiter::new(info.oversubscribed), Wait::default());
     let mut window = PendingWindow::new(key, parts, export);
-    loop {
-        info.check()?;
-        let awaited = lock(queue).executor.register_window(&mut window);
-        let Some(peer) = awaited.map_err(|fault| info.group.revoke(fault))? else { return Ok(()) };
-        waiter.after_poll(false, |interest| {
-            interest.add_polled_source();
-            info.check_deadline(
-                &mut wait,
-                TrafficClass::Setup,
-                &Collective::RegisterWindow,
-                &[peer],
-                true,
-            );
-        });
-    }
+    exchange_handles(state, &Collective::RegisterWindow, |executor| {
+        executor.register_window(&mut window)
+    })
 }
 
 /// After a failure this waits only for peers' puts, since a stream may be held. This rank's kernels may then have yet

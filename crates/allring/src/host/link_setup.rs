@@ -2,11 +2,11 @@
 
 use std::io;
 use std::ops::{Deref, DerefMut};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 
 use allring_base::{Rank, TrafficClass, Transport, log};
-use allring_control::LinkKind;
+use allring_control::{LinkEnd, LinkKind};
 use allring_os::fork::CloseOnFork;
 use allring_transport::shm::ShmLink;
 use allring_transport::{GpuSlots, Link, LoopbackLink, RouteSearch, StripedLink, TcpLink};
@@ -46,7 +46,7 @@ impl DerefMut for OpenLink {
 pub(super) struct LinkSetup {
     close_on_fork: Vec<CloseOnFork>,
     /// By stream.
-    descriptors: Vec<Option<OwnedFd>>,
+    ends: Vec<Option<LinkEnd>>,
     link: Option<PendingLink>,
 }
 
@@ -84,28 +84,23 @@ impl LinkSetup {
         };
         let kind = if transport == Transport::Shm { LinkKind::Memory } else { LinkKind::Socket };
         if self.link.is_none() {
-            self.descriptors.resize_with(streams.into(), || None);
+            self.ends.resize_with(streams.into(), || None);
             for (place, stream) in
-                self.descriptors.iter_mut().zip(first..).filter(|entry| entry.0.is_none())
+                self.ends.iter_mut().zip(first..).filter(|entry| entry.0.is_none())
             {
                 *place = info.group.links().open(peer, class, stream, kind)?;
                 self.close_on_fork.extend(
                     place
                         .as_ref()
                         .filter(|_| kind == LinkKind::Socket)
-                        .map(|socket| CloseOnFork::on(socket.as_raw_fd())),
+                        .map(|end| CloseOnFork::on(end.descriptor.as_raw_fd())),
                 );
             }
-            if self.descriptors.iter().any(Option::is_none) {
+            if self.ends.iter().any(Option::is_none) {
                 return Ok(None);
             }
-            let made = wrap(
-                info,
-                peer,
-                class,
-                self.descriptors.drain(..).flatten().collect(),
-                slots.cloned(),
-            );
+            let made =
+                wrap(info, peer, class, self.ends.drain(..).flatten().collect(), slots.cloned());
             self.link = Some(made.inspect_err(|_| self.close_on_fork.clear())?);
         }
         if let Some(PendingLink::Searching(search)) = &mut self.link {
@@ -141,29 +136,38 @@ fn wrap(
     info: &CommInfo,
     peer: Rank,
     class: TrafficClass,
-    mut descriptors: Vec<OwnedFd>,
+    mut ends: Vec<LinkEnd>,
     slots: Option<Arc<dyn GpuSlots>>,
 ) -> io::Result<PendingLink> {
     let (limit, first) = (info.link_limit(class), info.rank() < peer);
-    let tcp = |socket| Ok(TcpLink::open(socket, limit)?.with_checksums(info.settings.checksum));
-    if descriptors.len() > 1 {
-        let streams = descriptors.into_iter().map(tcp);
+    let tcp = |LinkEnd { descriptor, cipher }| {
+        let link = TcpLink::open(descriptor, limit)?;
+        Ok(match cipher {
+            Some(cipher) => link.with_cipher(cipher),
+            None => link.with_checksums(info.settings.checksum),
+        })
+    };
+    if ends.len() > 1 {
+        let streams = ends.into_iter().map(tcp);
         let (threads, helpers) =
             (info.tcp_threads.with(peer), Arc::clone(&info.tcp_threads.helpers));
         let link = StripedLink::new(streams.collect::<io::Result<_>>()?, limit, threads, helpers);
         return Ok(PendingLink::Made(OpenLink::Other(Box::new(link))));
     }
-    let descriptor = descriptors.remove(0);
+    let end = ends.remove(0);
     Ok(PendingLink::Made(match (info.transport(peer, class), &info.network) {
         (Transport::Shm, _) => {
-            OpenLink::SharedMemory(Box::new(ShmLink::open(descriptor.as_fd(), first, limit)?))
+            OpenLink::SharedMemory(Box::new(ShmLink::open(end.descriptor.as_fd(), first, limit)?))
         }
         (_, Some(router)) => {
-            return Ok(PendingLink::Searching(Box::new(
-                router.open(peer, descriptor, limit, slots)?,
-            )));
+            return Ok(PendingLink::Searching(Box::new(router.open(
+                peer,
+                end.descriptor,
+                limit,
+                slots,
+            )?)));
         }
-        (_, None) => OpenLink::Other(Box::new(tcp(descriptor)?)),
+        (_, None) => OpenLink::Other(Box::new(tcp(end)?)),
     }))
 }
 
@@ -171,7 +175,7 @@ fn wrap(
 pub(crate) fn close_untaken_links(info: &CommInfo) {
     for (peer, class, descriptor) in info.group.closing().close() {
         if info.transport(peer, class) == Transport::Shm {
-            drop(wrap(info, peer, class, vec![descriptor], None));
+            drop(wrap(info, peer, class, vec![LinkEnd { descriptor, cipher: None }], None));
         } else {
             info.group.closing().announce(peer, class);
             let _ = TcpLink::open(descriptor, 0).map(|mut socket| socket.reset_on_close());

@@ -8,9 +8,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allring_base::{ErrorKind, InternalError, MAX_RANKS, Rank};
+use allring_control::bootstrap::FixedAddress;
 use allring_control::secret::JobKey;
 use allring_control::trace::TraceFile;
-use allring_control::{BootstrapHandle, Endpoint, wire};
+use allring_control::{BootstrapHandle, Cause, Endpoint, Group, wire};
 use allring_launch::{IdExchange, LaunchInfo};
 use rendezvous::{JoinParams, RendezvousMethod};
 
@@ -18,6 +19,7 @@ use crate::async_init::AsyncInit;
 use crate::comm_info::{CommInfo, RankConfig};
 use crate::comm_state::CommState;
 use crate::error::CallSite;
+use crate::history::History;
 use crate::launch::in_local_job;
 use crate::settings::CommSettings;
 use crate::{CancelToken, Communicator, Options, Result, UniqueId};
@@ -35,7 +37,27 @@ impl Communicator {
         let call_site = CallSite::caller("init");
         let joined = options.resolve().and_then(|mut settings| {
             settings.local = id.0.address().ip().is_loopback() && in_local_job();
-            begin(RendezvousMethod::by_id(id.0, rank, size), rank, size, settings)
+            begin(RendezvousMethod::by_id(id.0, rank, size), rank, size, settings, InitRole::New)
+        });
+        joined.map_err(|fault| call_site.error(rank, fault))
+    }
+
+    /// For the other front ends: as [`new_with`](Self::new_with), for some of this communicator's ranks. It gives up
+    /// if this one fails.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn new_within(
+        &self,
+        id: &UniqueId,
+        rank: usize,
+        size: usize,
+        options: &Options,
+    ) -> Result<Self> {
+        let call_site = CallSite::caller("init");
+        let info = &self.comm_state(None, call_site)?.info;
+        let joined = options.resolve().and_then(|settings| {
+            let settings = CommSettings { local: info.settings.local, ..settings };
+            join_by_id(*id, rank, size, settings, InitRole::Within(info.group.clone()))
         });
         joined.map_err(|fault| call_site.error(rank, fault))
     }
@@ -56,21 +78,14 @@ impl Communicator {
         let job = job.map_err(|fault| call_site.error(None, fault))?;
         let LaunchInfo { rank, size, .. } = job;
         let joined = options.resolve().and_then(|mut settings| {
-            let launch_address =
-                settings.launch_address.take().filter(|_| job.is_from_allring_run());
-            settings.local = settings.address.is_none() && launch_address.is_some();
-            if let Some(address) = settings.address.clone().or(launch_address) {
-                // Only `allring run` reserves its address for one job.
-                return begin(
-                    RendezvousMethod::at(address, rank, !settings.local),
-                    rank,
-                    size,
-                    settings,
-                );
+            settings.is_whole_launch = job.is_from_allring_run();
+            if let Some(address) = settings.meeting_address() {
+                settings.local = settings.address.is_none();
+                return join_at(address, rank, size, settings, InitRole::New);
             }
             let exchange = IdExchange::new(&job, &settings.job_key)?;
             settings.local = exchange.is_local();
-            begin(RendezvousMethod::Launcher(exchange), rank, size, settings)
+            begin(RendezvousMethod::Launcher(exchange), rank, size, settings, InitRole::New)
         });
         joined.map_err(|fault| call_site.error(rank, fault))
     }
@@ -108,16 +123,66 @@ fn check_rank(rank: Rank, size: usize) -> Result<(), InternalError> {
     }
 }
 
+/// What a rank has been before this init.
+pub(crate) enum InitRole {
+    New,
+    /// Of this group, which is growing.
+    Member(Group),
+    /// Of this group, without which the new one is of no use.
+    Within(Group),
+    Survivor(History),
+}
+
+impl InitRole {
+    /// Why init should stop waiting.
+    fn interruption(&self) -> Option<&InternalError> {
+        match self {
+            // A quicker member may already have aborted the group, which is no reason.
+            Self::Member(group) => {
+                let Cause { reporter, fault } = group.cause()?;
+                (fault.kind == ErrorKind::PeerLost || *reporter == Some(group.rank()))
+                    .then_some(fault)
+            }
+            Self::Within(group) => group.cause().map(|cause| &cause.fault),
+            _ => None,
+        }
+    }
+}
+
+pub(crate) fn join_at(
+    address: FixedAddress,
+    rank: Rank,
+    size: usize,
+    settings: CommSettings,
+    role: InitRole,
+) -> Result<Communicator, InternalError> {
+    // Only `allring run` reserves its address for one job.
+    begin(RendezvousMethod::at(address, rank, !settings.local), rank, size, settings, role)
+}
+
+pub(crate) fn join_by_id(
+    id: UniqueId,
+    rank: Rank,
+    size: usize,
+    settings: CommSettings,
+    role: InitRole,
+) -> Result<Communicator, InternalError> {
+    begin(RendezvousMethod::Handle(id.0), rank, size, settings, role)
+}
+
 fn begin(
     method: RendezvousMethod,
     rank: Rank,
     size: usize,
     settings: CommSettings,
+    role: InitRole,
 ) -> Result<Communicator, InternalError> {
     check_rank(rank, size)?;
     let init = match settings.blocking {
-        true => AsyncInit::ready(join(method, rank, size, settings, &CancelToken::new())?),
-        false => AsyncInit::spawn(move |abandoned| join(method, rank, size, settings, abandoned))?,
+        true => AsyncInit::ready(join(method, rank, size, settings, &role, &CancelToken::new())?),
+        false => {
+            AsyncInit::spawn(move |abandoned| join(method, rank, size, settings, &role, abandoned))?
+        }
     };
     Ok(Communicator::from_init(init, rank, size))
 }
@@ -127,16 +192,22 @@ fn join(
     rank: Rank,
     size: usize,
     settings: CommSettings,
+    role: &InitRole,
     abandoned: &CancelToken,
 ) -> Result<CommState, InternalError> {
     let cancelled = &|| settings.cancel.is_cancelled() || abandoned.is_cancelled();
+    let cancelled = &|| cancelled() || role.interruption().is_some();
+    let history = if let InitRole::Survivor(history) = role { Some(*history) } else { None };
     let trace = settings.trace.as_deref().map(open_trace).transpose();
     // The other ranks learn why this one cannot join.
-    let config =
-        trace.as_ref().map_err(InternalError::clone).and_then(|_| RankConfig::of(&settings, rank));
+    let config = trace
+        .as_ref()
+        .map_err(InternalError::clone)
+        .and_then(|_| RankConfig::of(&settings, rank, history));
     let config = config.map(|config| wire::encode(&config));
     let params = JoinParams { rank, size, settings: &settings, config, cancelled };
-    let bootstrap_result = method.join(&params)?;
+    let bootstrap_result =
+        method.join(&params).map_err(|fault| role.interruption().cloned().unwrap_or(fault))?;
     let endpoint = Arc::new(Endpoint::start(bootstrap_result, settings.peer_timeout, trace?)?);
     CommState::new(CommInfo::new(endpoint.world(), endpoint, settings)?)
 }
@@ -165,9 +236,16 @@ fn join_locally(options: &[Options]) -> Result<Vec<Communicator>, InternalError>
             let settings = CommSettings { local: true, job_key: JobKey::Unset, ..settings };
             let abandoned = &abandoned;
             let work = move || {
-                let state = join(RendezvousMethod::Handle(handle), rank, size, settings, abandoned)
-                    .map_err(fail)
-                    .ok()?;
+                let state = join(
+                    RendezvousMethod::Handle(handle),
+                    rank,
+                    size,
+                    settings,
+                    &InitRole::New,
+                    abandoned,
+                )
+                .map_err(fail)
+                .ok()?;
                 Some(Communicator::from_init(AsyncInit::ready(state), rank, size))
             };
             let spawned = std::thread::Builder::new().spawn_scoped(threads, work);

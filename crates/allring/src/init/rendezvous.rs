@@ -75,7 +75,7 @@ impl RendezvousMethod {
     pub(super) fn join(self, params: &JoinParams<'_>) -> Result<BootstrapResult, InternalError> {
         let JoinParams { rank, settings, cancelled, .. } = *params;
         let (key, deadline) =
-            (&settings.job_key, InitDeadline::new(rank, settings.timeout, cancelled));
+            (&settings.job_key, InitDeadline::new(rank, settings.init_timeout, cancelled));
         let bootstrap =
             |root, ambiguous| params.bootstrap(&root, key, ambiguous, &deadline, cancelled);
         match self {
@@ -96,7 +96,7 @@ impl RendezvousMethod {
                 }
                 // The launcher may take until the deadline, and then the rendezvous has its own.
                 let (handle, rendezvous) =
-                    issue_handle(settings, settings.timeout.saturating_mul(2))?;
+                    issue_handle(settings, settings.init_timeout.saturating_mul(2))?;
                 let _published = exchange.publish(&handle.to_bytes(), &deadline)?;
                 Issued::register(handle, rendezvous, None);
                 bootstrap(Root::Id(handle), ambiguous)
@@ -131,7 +131,7 @@ impl OwnId {
                     |()| params.bootstrap(&Root::Fixed(address), &key, true, deadline, interrupted);
                 Some(
                     ticket
-                        .wait(&InitDeadline::new(rank, settings.timeout, interrupted))
+                        .wait(&InitDeadline::new(rank, settings.init_timeout, interrupted))
                         .and_then(bootstrap),
                 )
             }
@@ -196,6 +196,8 @@ impl JoinParams<'_> {
             root,
             key,
             ambiguous,
+            encrypts: settings.encrypts,
+            rejoins: settings.rejoins,
             rank,
             size,
             interfaces: settings.interfaces.as_ref().filter(|_| !settings.local),

@@ -15,6 +15,7 @@ mod holding;
 mod inference;
 #[path = "../inference/checks.rs"]
 mod inference_checks;
+mod lifecycle;
 mod limits;
 mod ordering;
 mod paths;

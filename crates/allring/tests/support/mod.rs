@@ -173,7 +173,11 @@ impl Job {
     }
 
     pub(crate) fn start_rank(&mut self, rank: usize) {
-        let log = File::create(self.path(&format!("rank-{rank}.log"))).unwrap();
+        let log = File::options()
+            .create(true)
+            .append(true)
+            .open(self.path(&format!("rank-{rank}.log")))
+            .unwrap();
         let mut command = Command::new(std::env::current_exe().unwrap());
         command.args([
             std::thread::current().name().unwrap(),
@@ -193,6 +197,13 @@ impl Job {
         self.hosts.get(rank).inspect(|host| host.admit(&mut command));
         command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log);
         self.ranks.push((rank, command.spawn().unwrap()));
+    }
+
+    /// Waits for the rank's process to end, and starts another, which adds to its output.
+    pub(crate) fn restart_rank(&mut self, rank: usize) {
+        self.wait(rank);
+        self.ranks.retain(|started| started.0 != rank);
+        self.start_rank(rank);
     }
 
     pub(crate) fn start(mut self) -> Self {

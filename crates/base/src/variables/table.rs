@@ -21,12 +21,14 @@ macro_rules! variables {
 variables! {
     ALGO.python("algorithm", Choice(choice::<Algorithm>));
     CHECKSUM;
+    ENCRYPT.python("encrypt", Flag);
     JOB_KEY.python("job_key", Text).secret();
     // Where the ranks of `allring run` meet. Unlike `COMM_ID`, it has no effect on unique ids.
     LAUNCH_ADDRESS;
     // Where libnccl tells `allring run --nccl` that it has been used.
     LAUNCH_SOCKET;
     PEER_TIMEOUT.python("peer_timeout", Seconds);
+    REJOIN.python("rejoin", Flag);
     REPRODUCIBLE.python("reproducible", Flag);
     SINGLE_COPY;
     SWITCH.python("switch", Text);

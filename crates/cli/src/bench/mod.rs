@@ -41,7 +41,13 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode, Failure> {
         None => {
             let this = [std::env::current_exe()?.into_os_string()];
             let program = this.into_iter().chain(std::env::args_os().skip(1)).collect();
-            return run::launch(&JobSpec { size, program, variables: Vec::new(), labelled: false });
+            return run::launch(&JobSpec {
+                size,
+                program,
+                variables: Vec::new(),
+                labelled: false,
+                max_restarts: 0,
+            });
         }
     };
     Ok(if right { ExitCode::SUCCESS } else { ExitCode::FAILURE })

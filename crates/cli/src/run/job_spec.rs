@@ -12,4 +12,6 @@ pub(crate) struct JobSpec {
     pub variables: Vec<(OsString, OsString)>,
     /// Whether each line of output gets its rank in front.
     pub labelled: bool,
+    /// How many ranks that fail are replaced, in all.
+    pub max_restarts: u32,
 }

@@ -32,6 +32,9 @@ pub(crate) struct Arguments {
     /// Write a timeline of all ranks' calls, which Perfetto opens
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
+    /// Replace a rank that fails while the others keep running, up to N times in all
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    max_restarts: u32,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     program: Vec<OsString>,
@@ -46,11 +49,15 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode, Failure> {
             start_trace(path).map_err(|error| format!("--trace {}: {error}", path.display()))?;
         variables.push(("ALLRING_TRACE", path.into()));
     }
+    if arguments.max_restarts > 0 {
+        variables.push((allring_base::variables::REJOIN.name, "1".into()));
+    }
     let status = launch(&JobSpec {
         size: arguments.ranks,
         program: arguments.program.clone(),
         variables: variables.into_iter().map(|(name, value)| (name.into(), value)).collect(),
         labelled: true,
+        max_restarts: arguments.max_restarts,
     })?;
     nccl_use.inspect(NcclUse::warn_if_unused);
     Ok(status)

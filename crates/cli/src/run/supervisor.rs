@@ -53,6 +53,13 @@ struct JobOutcome {
     launcher_died: bool,
 }
 
+/// What replaces ranks that fail.
+struct Restarts<'a> {
+    made: u32,
+    limit: u32,
+    start: &'a mut dyn FnMut(usize) -> io::Result<RankProcess>,
+}
+
 /// Dropping it kills whatever is left of the ranks.
 struct RankProcesses {
     processes: Vec<RankProcess>,
@@ -94,18 +101,25 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode, Failure> {
     ];
     let mut outputs = Outputs::new();
     let mut ranks = RankProcesses { processes: Vec::new(), spare_daemons: false };
-    for rank in 0..job.size {
+    let mut start = |rank| {
         let variables = reservation.variables(rank, job.size).into_iter().chain(store.clone());
-        match RankProcess::start(rank, &job, variables, &mut outputs) {
+        RankProcess::start(rank, &job, variables, &mut outputs).inspect_err(|error| {
+            print_error(format_args!(
+                "cannot start {} as rank {rank}: {error}",
+                job.program[0].display()
+            ))
+        })
+    };
+    for rank in 0..job.size {
+        match start(rank) {
             Ok(process) => ranks.processes.push(process),
             Err(error) => {
-                let program = job.program[0].display();
-                print_error(format_args!("cannot start {program} as rank {rank}: {error}"));
                 return Ok(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }.into());
             }
         }
     }
-    let outcome = ranks.supervise(&receiver);
+    let outcome = ranks
+        .supervise(&receiver, Restarts { made: 0, limit: job.max_restarts, start: &mut start });
     ranks.spare_daemons =
         outcome.failure.is_none() && !outcome.interrupted && !outcome.launcher_died;
     drop(ranks);
@@ -173,8 +187,32 @@ impl RankProcesses {
         }
     }
 
+    /// Starts a rank that has ended again, if it failed and all the others are there to take it in.
+    fn replace(&mut self, rank: usize, exit: Exit, restarts: &mut Restarts<'_>) -> bool {
+        let running = self.processes.iter().filter(|rank| rank.running).count();
+        if exit == Exit::Code(0)
+            || restarts.made == restarts.limit
+            || running + 1 < self.processes.len()
+        {
+            return false;
+        }
+        restarts.made += 1;
+        let Restarts { made, limit, .. } = restarts;
+        print_error(format_args!(
+            "rank {rank} {exit}, and is replaced (restart {made} of {limit})"
+        ));
+        // Its children could hold its sockets, or its GPU memory.
+        let old_session = self.processes[rank].pid.as_raw_pid();
+        descendants::kill(|session| session == old_session);
+        (restarts.start)(rank).map(|process| self.processes[rank] = process).is_ok()
+    }
+
     /// Returns when every rank has ended, or the launcher has.
-    fn supervise(&mut self, receiver: &Receiver<SupervisorEvent>) -> JobOutcome {
+    fn supervise(
+        &mut self,
+        receiver: &Receiver<SupervisorEvent>,
+        mut restarts: Restarts<'_>,
+    ) -> JobOutcome {
         let (mut outcome, mut failed_at) = (JobOutcome::default(), None::<Instant>);
         let mut escalation = [Signal::TERM, Signal::KILL].into_iter().zip(1..).peekable();
         while !outcome.launcher_died && self.processes.iter().any(|rank| rank.running) {
@@ -184,6 +222,9 @@ impl RankProcesses {
             match receiver.recv_timeout(timeout) {
                 Ok(SupervisorEvent::Signalled(SIGCHLD)) => {
                     while let Some((rank, exit)) = self.reap() {
+                        if !outcome.interrupted && self.replace(rank, exit, &mut restarts) {
+                            continue;
+                        }
                         let is_cause = match (outcome.failure, exit) {
                             (None, _) => exit != Exit::Code(0),
                             (Some((_, Exit::Code(_))), Exit::Signal(_)) => {

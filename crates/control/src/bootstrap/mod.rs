@@ -19,8 +19,8 @@ use socket2::Socket;
 
 use crate::connection::{Connection, listen_on_some, local_address};
 use crate::connector::Connector;
-use crate::messages::{RendezvousReply, RendezvousRequest};
-use crate::secret::Secret;
+use crate::messages::{JoinRequest, RendezvousReply, RendezvousRequest};
+use crate::secret::{JobKey, Secret};
 use crate::wire::{Purpose, decode, encode};
 use crate::{Candidates, InterfaceFilter, PeerInfo, Rendezvous, RootAddress, rendezvous};
 
@@ -48,6 +48,7 @@ pub struct BootstrapResult {
     pub rank: Rank,
     pub peer_infos: Vec<PeerInfo>,
     pub(crate) secret: Secret,
+    pub(crate) encrypts: bool,
     pub(crate) listeners: Vec<ForkPrivate<Socket>>,
 }
 
@@ -55,17 +56,39 @@ impl BootstrapParams<'_> {
     /// Waits until every rank has joined.
     pub fn bootstrap(self) -> Result<BootstrapResult, InternalError> {
         rendezvous::raise_file_limit();
+        let mut stopwatch = Stopwatch::default();
+        loop {
+            match self.attempt(&mut stopwatch) {
+                Err(fault) if self.will_retry(&fault) => {
+                    log!(Info, Bootstrap, self.rank, "meeting again, since {fault}");
+                    std::thread::sleep(POLL_INTERVAL);
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Only a fixed address can serve a second rendezvous.
+    fn will_retry(&self, fault: &InternalError) -> bool {
+        self.rejoins && matches!(self.root, Root::Fixed(_)) && fault.kind == ErrorKind::PeerLost
+    }
+
+    fn attempt(&self, stopwatch: &mut Stopwatch) -> Result<BootstrapResult, InternalError> {
         let (secret, host) = match self.root {
             Root::Id(handle) => (handle.secret(self.key)?, None),
             Root::Fixed(address) => {
                 address.check_key(self.key, self.interfaces)?;
+                if self.encrypts && *self.key == JobKey::OptedOut {
+                    let text = "ALLRING_ENCRYPT needs a secret, but ALLRING_JOB_KEY is none";
+                    return Err(InternalError::new(ErrorKind::Configuration, text));
+                }
                 (Secret::from_passphrase(self.key.text().unwrap_or_default()), Some(0))
             }
         };
         let mut client = RendezvousClient {
-            params: &self,
+            params: self,
             secret,
-            stopwatch: Stopwatch::default(),
+            stopwatch,
             warned: false,
             timed_out: false,
             missing: Vec::new(),
@@ -77,7 +100,7 @@ impl BootstrapParams<'_> {
         let mut connection = client.connect(&root_address)?;
         let outcome = client.join(&mut connection, &root_address);
         outcome.map_err(|fault| client.quit(&mut connection, fault)).inspect_err(|fault| {
-            if let Some(hosted) = &hosted {
+            if let Some(hosted) = hosted.as_ref().filter(|_| !self.will_retry(fault)) {
                 // The error is returned only after lingering, so log it now.
                 if fault.kind == ErrorKind::PeerLost {
                     log!(Warn, Bootstrap, self.rank, "init failed: {fault}");
@@ -117,7 +140,7 @@ impl BootstrapParams<'_> {
 struct RendezvousClient<'a> {
     params: &'a BootstrapParams<'a>,
     secret: Secret,
-    stopwatch: Stopwatch,
+    stopwatch: &'a mut Stopwatch,
     warned: bool,
     timed_out: bool,
     /// The ranks that had not joined at the last report.
@@ -208,8 +231,10 @@ impl RendezvousClient<'_> {
 
     /// Tries all the addresses at once, and takes the first connection that authenticates.
     fn connect(&mut self, root_address: &RootAddress) -> Result<Connection, InternalError> {
+        let encrypts = self.params.encrypts;
+        let connector = |address| Connector::new(address).encrypting(encrypts);
         let mut connectors: Vec<_> =
-            root_address.addresses.iter().copied().map(Connector::new).collect();
+            root_address.addresses.iter().copied().map(connector).collect();
         let (secret, mut gave_up, mut resolved_at) = (self.secret, None, Instant::now());
         loop {
             if let Some(connection) = connectors
@@ -246,7 +271,7 @@ impl RendezvousClient<'_> {
             {
                 let now = self.resolve_root()?.addresses;
                 if !connectors.iter().map(|connector| &connector.address).eq(&now) {
-                    connectors = now.into_iter().map(Connector::new).collect();
+                    connectors = now.into_iter().map(connector).collect();
                 }
                 resolved_at = Instant::now();
             }
@@ -258,14 +283,14 @@ impl RendezvousClient<'_> {
         connection: &mut Connection,
         root_address: &RootAddress,
     ) -> Result<BootstrapResult, InternalError> {
-        let BootstrapParams { rank, size, ambiguous, .. } = *self.params;
+        let BootstrapParams { rank, size, ambiguous, encrypts, .. } = *self.params;
         self.check_deadline()?;
         let reached_from = local_address(connection.socket()).ok().map(|address| address.ip());
         let (peer_info, mut listeners) =
             listeners::open(self.params, self.params.candidates(root_address)?, reached_from)?;
         connection.trust();
-        connection
-            .send(&encode(&RendezvousRequest::Join { rank, size, peer_info, ambiguous }), None);
+        let request = JoinRequest { rank, size, peer_info, ambiguous, encrypts };
+        connection.send(&encode(&RendezvousRequest::Join(request)), None);
         loop {
             match self.receive(connection)?.and_then(|frame| decode(&frame)) {
                 Ok(RendezvousReply::Waiting { missing, host }) => {
@@ -285,7 +310,7 @@ impl RendezvousClient<'_> {
                     connection.reset_on_close();
                     listeners::narrow(&mut peer_infos, rank, &mut listeners);
                     let secret = self.secret.derive(&[b"roster", &salt]);
-                    return Ok(BootstrapResult { rank, peer_infos, secret, listeners });
+                    return Ok(BootstrapResult { rank, peer_infos, secret, encrypts, listeners });
                 }
                 Ok(RendezvousReply::Roster { .. }) => {
                     return Err(InternalError::new(
@@ -354,7 +379,6 @@ mod tests {
     use super::*;
     use crate::PortReservation;
     use crate::reactor::{Reactor, ReactorEvent};
-    use crate::secret::JobKey;
     use crate::wire::Verdict;
 
     const LIMIT: Duration = Duration::from_secs(60);
@@ -388,6 +412,8 @@ mod tests {
             root: &root,
             key: &JobKey::Unset,
             ambiguous: false,
+            encrypts: false,
+            rejoins: false,
             rank: 1,
             size: 2,
             interfaces: None,

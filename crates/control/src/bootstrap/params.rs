@@ -16,6 +16,9 @@ pub struct BootstrapParams<'a> {
     pub key: &'a JobKey,
     /// Whether ranks of another job or group may be connecting to the same rendezvous with the same secret.
     pub ambiguous: bool,
+    pub encrypts: bool,
+    /// Whether a rank that dies will be replaced, so that the others should meet again.
+    pub rejoins: bool,
     pub rank: Rank,
     pub size: usize,
     /// Where to listen. By default, on loopback if the rendezvous is there, and otherwise everywhere else.

@@ -86,7 +86,7 @@ impl GroupClosing<'_> {
         let ours = shared_state.links.extract_if(|key, _| key.group == self.0.id);
         let untaken = ours.filter_map(|(key, mut link_state)| {
             let peer = self.0.state.rank_of(key.peer)?;
-            Some((peer, key.class, link_state.take()?))
+            Some((peer, key.class, link_state.take()?.descriptor))
         });
         let untaken = untaken.collect();
         drop(shared_state);

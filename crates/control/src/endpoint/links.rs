@@ -1,12 +1,11 @@
 //! Gets the connections that a communicator's links are made of.
 
 use std::io;
-use std::os::fd::OwnedFd;
 
 use allring_base::{Rank, TrafficClass, lock};
 
 use super::group::Group;
-use super::shared::{ControlCommand, LinkKey, LinkKind, LinkState};
+use super::shared::{ControlCommand, LinkEnd, LinkKey, LinkKind, LinkState};
 use crate::address::MAX_ADDRESSES;
 
 /// A group's links.
@@ -36,7 +35,7 @@ impl GroupLinks<'_> {
         let shared_state = lock(&self.0.shared.state);
         let ready = shared_state.links.iter().filter(|(key, link_state)| {
             (key.group, key.class) == (self.0.id, class)
-                && matches!(link_state, LinkState::Ready(_))
+                && matches!(link_state, LinkState::Ready(..))
         });
         ready.filter_map(|(key, _)| self.0.state.rank_of(key.peer)).collect()
     }
@@ -50,7 +49,7 @@ impl GroupLinks<'_> {
         class: TrafficClass,
         stream: u8,
         kind: LinkKind,
-    ) -> io::Result<Option<OwnedFd>> {
+    ) -> io::Result<Option<LinkEnd>> {
         let key = LinkKey { group: self.0.id, peer: self.0.state.members[peer], class, stream };
         let mut shared_state = lock(&self.0.shared.state);
         let gone = shared_state.gone.contains_key(&key.peer);
@@ -61,7 +60,7 @@ impl GroupLinks<'_> {
             return Ok(None);
         };
         match link_state {
-            LinkState::Ready(_) => Ok(link_state.take()),
+            LinkState::Ready(..) => Ok(link_state.take()),
             LinkState::Connecting => Ok(None),
             LinkState::Awaited if !gone => Ok(None),
             LinkState::Awaited | LinkState::Refused => Err(io::ErrorKind::ConnectionRefused.into()),

@@ -30,7 +30,7 @@ pub use call_log::Traced;
 use control_thread::ControlThread;
 pub use exit::{before_goodbye_at_exit, say_goodbye};
 pub use group::Group;
-pub use shared::{LinkKind, OutOfBandMessage, Watcher};
+pub use shared::{LinkEnd, LinkKind, OutOfBandMessage, Watcher};
 pub use wait::{Wait, Waiting};
 
 use self::shared::{ControlCommand, EndpointShared};
@@ -53,9 +53,10 @@ impl Endpoint {
         peer_timeout: Duration,
         trace: Option<TraceFile>,
     ) -> Result<Self, InternalError> {
-        let BootstrapResult { rank, peer_infos, secret, listeners } = bootstrap_result;
+        let BootstrapResult { rank, peer_infos, secret, encrypts, listeners } = bootstrap_result;
         let attempt = || {
-            let (reactor, waker) = Reactor::new(secret, listeners)?;
+            let (mut reactor, waker) = Reactor::new(secret, listeners)?;
+            reactor.encrypts = encrypts;
             let tracer = trace.map(|file| Tracer::start(file, &peer_infos, rank)).transpose()?;
             let shared = Arc::new(EndpointShared {
                 rank,

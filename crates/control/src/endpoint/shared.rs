@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use allring_base::{InternalError, Rank, Topic, TrafficClass, lock, log};
+use allring_noise::Cipher;
 use allring_os::Mapping;
 use allring_os::fork::ForkPrivate;
 use mio::Waker;
@@ -26,6 +27,13 @@ pub enum LinkKind {
     Socket,
     /// An empty memfd that the peer has too.
     Memory,
+}
+
+/// This rank's end of one stream of a link.
+pub struct LinkEnd {
+    pub descriptor: OwnedFd,
+    /// For a socket that is encrypted.
+    pub cipher: Option<Cipher>,
 }
 
 /// Bytes from a peer's communicator. Between ranks of one host they can carry a descriptor.
@@ -55,7 +63,7 @@ pub(super) enum LinkState {
     Connecting,
     /// Our request crossed the peer's, which is on its way.
     Awaited,
-    Ready(ForkPrivate<OwnedFd>),
+    Ready(ForkPrivate<OwnedFd>, Option<Cipher>),
     Taken,
     /// The peer has gone, or dropped its communicator.
     Refused,
@@ -139,9 +147,9 @@ pub(super) fn refused_text(place: &str) -> String {
 }
 
 impl LinkState {
-    pub(super) fn take(&mut self) -> Option<OwnedFd> {
+    pub(super) fn take(&mut self) -> Option<LinkEnd> {
         match std::mem::replace(self, Self::Taken) {
-            Self::Ready(link) => Some(link.into_inner()),
+            Self::Ready(link, cipher) => Some(LinkEnd { descriptor: link.into_inner(), cipher }),
             _ => None,
         }
     }

@@ -2,6 +2,7 @@
 //!
 //! `SIMULATION_SEEDS=17..18` with a test's name replays one seed. A wider range searches further.
 
+mod grow;
 mod network;
 mod node;
 mod scenario;
@@ -150,6 +151,17 @@ fn nobody_is_evicted(_: &SimScenario, nodes: &[SimNode]) {
 #[test]
 fn survivors_of_crashes_carry_on() {
     simulate(1500, SMALL, |run| run.add(run.size, ScriptAction::Crash), survivors_carry_on);
+}
+
+/// A grow that fails leaves the members' group alone, which then runs here with no fault.
+#[test]
+fn a_grow_names_a_rank_that_is_dead_or_absent_and_a_later_death_is_survived() {
+    let plan = |run: &mut SimScenario| {
+        if !grow::meet(run) {
+            *run = SimScenario::new(run.rng.bits(), run.size - 1);
+        }
+    };
+    simulate(1500, &SMALL[1..], plan, survivors_carry_on);
 }
 
 #[test]

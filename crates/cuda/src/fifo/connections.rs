@@ -19,6 +19,7 @@ use crate::handle_exchange::{ExchangeState, HandleExchange, Refusal};
 use crate::nic_memory::NicMemory;
 use crate::paths::report_fallback;
 use crate::shared_buffer::{MemoryKind, SharedBuffer};
+use crate::suspension::MappedSet;
 use crate::toolkit::Buffer;
 use crate::watchdog::Watchdog;
 
@@ -186,6 +187,22 @@ impl Connections {
         }
     }
 
+    pub(crate) fn mapped_sets(&self, rank: Rank) -> Vec<MappedSet<'_>> {
+        let mut paths: Vec<_> = self.local.iter().collect();
+        paths.sort_by_key(|&(&(set, peer), _)| (set as usize, peer));
+        let sets = paths.into_iter().filter_map(|(&(_, peer), path)| match path {
+            LocalPath::Mapped(buffers, _) => Some(MappedSet { ranks: pair(rank, peer), buffers }),
+            _ => None,
+        });
+        sets.collect()
+    }
+
+    /// Its GPU memory that no peer maps.
+    pub(crate) fn private_bytes(&self) -> usize {
+        let for_nics = self.proxied.values().flat_map(|each| &each.gpu_slots);
+        self.cursors.capacity() + for_nics.map(|slots| slots.bytes()).sum::<usize>()
+    }
+
     /// Whether all that the kernels have sent would survive this process's exit.
     pub(crate) fn are_settled(&self) -> bool {
         self.proxied
@@ -202,15 +219,17 @@ impl Connections {
     }
 }
 
+fn pair(rank: Rank, peer: Rank) -> Vec<Rank> {
+    if rank == peer { vec![rank] } else { vec![peer.min(rank), peer.max(rank)] }
+}
+
 fn start_exchange(
     device: &DeviceContext,
     set: FifoSet,
     peer: Rank,
     kind: MemoryKind,
 ) -> Result<HandleExchange, InternalError> {
-    let (_relaxed, rank) = (RelaxedCapture::enter()?, device.group.rank());
-    let mut ranks = vec![peer.min(rank), peer.max(rank)];
-    ranks.dedup();
+    let (_relaxed, ranks) = (RelaxedCapture::enter()?, pair(device.group.rank(), peer));
     let topic = if set == FifoSet::Messages { Topic::CudaP2p } else { Topic::CudaCollective };
     HandleExchange::start(device, topic, kind, ranks, [device.shapes.mapped(set, kind).bytes(); 2])
 }

@@ -21,6 +21,7 @@ use crate::gpu::Grid;
 use crate::handle_exchange::{ExchangeState, HandleExchange, receive, send_to_all};
 use crate::packed::Packed;
 use crate::shared_buffer::{MemoryKind, SharedBuffer};
+use crate::suspension::MappedSet;
 use crate::sync_page::HostSyncPage;
 use crate::topology::{LocalTopology, RankDevice};
 use crate::watchdog::Watchdog;
@@ -121,6 +122,10 @@ impl MappedPeers {
     /// The address of the abort flag, which is in this rank's staging buffer.
     pub(crate) fn abort_flag(&self, rank: Rank) -> u64 {
         self.staging_buffers[rank].start()
+    }
+
+    pub(crate) fn mapped_set(&self) -> MappedSet<'_> {
+        MappedSet { ranks: (0..self.topology.size).collect(), buffers: &self.staging_buffers }
     }
 
     /// `plain` says whether the calls' buffers are plain allocations.

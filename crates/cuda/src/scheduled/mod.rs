@@ -62,7 +62,7 @@ pub(crate) struct ScheduledCollectives {
     pages: Vec<Pinned<()>>,
     /// The unused end of the last page.
     free: std::ops::Range<usize>,
-    scratch: Workspace,
+    pub scratch: Workspace,
 }
 
 impl ScheduledCollectives {

@@ -193,7 +193,44 @@ static void a_config_asks_for_a_network(void) {
   close(file);
 }
 
+static int grow_ids[2];
+
+/* Rank 2 joins the other two, on another host, and all encrypt. */
+static void an_encrypted_job_grows_and_is_suspended(void) {
+  ncclEncryptionConfig_t encryption = NCCL_ENCRYPTION_CONFIG_INITIALIZER;
+  ncclComm_t world = join(), parent, grown;
+  encryption.mode = NCCL_ENCRYPTION_MODE_PSK, encryption.psk = "short";
+  FAILS(ncclSetEncryption(&encryption), ncclInvalidArgument, "at least 16");
+  encryption.psk = "0123456789abcdef0123456789abcdef";
+  OK(ncclSetEncryption(&encryption));
+  setenv("NCCL_HOSTID", rank < 2 ? "old" : "new", 1);
+  if (rank == 0) OK(ncclGetUniqueId(&id));
+  OK(ncclBcast(&id, sizeof id, ncclChar, 0, world, NULL));
+  OK(ncclCommDestroy(world));
+
+  if (rank == 2) {
+    CHECK(read(grow_ids[0], &id, sizeof id) == sizeof id);
+    OK(ncclCommGrow(NULL, 3, &id, rank, &grown, NULL));
+  } else {
+    OK(ncclCommInitRank(&parent, 2, id, rank));
+    if (rank == 1) OK(ncclCommGetUniqueId(parent, &id));
+    if (rank == 1) CHECK(write(grow_ids[1], &id, sizeof id) == sizeof id);
+    OK(ncclCommGrow(parent, 3, rank == 1 ? &id : NULL, -1, &grown, NULL));
+    check_members(parent, rank, 2, 1);
+    OK(ncclCommDestroy(parent));
+  }
+  uint64_t is_suspended;
+  OK(ncclCommSuspend(grown, NCCL_SUSPEND_MEM));
+  CHECK(!ncclCommMemStats(grown, ncclStatGpuMemSuspended, &is_suspended) && is_suspended);
+  OK(ncclCommResume(grown));
+  CHECK(!ncclCommMemStats(grown, ncclStatGpuMemSuspended, &is_suspended) && !is_suspended);
+  check_members(grown, rank, 3, 3);
+  OK(ncclCommDestroy(grown));
+}
+
 int main(void) {
+  CHECK(pipe(grow_ids) == 0);
+  run_ranks(3, -1, an_encrypted_job_grows_and_is_suspended);
   run_ranks(2, -1, a_config_asks_for_a_network);
   run_ranks(1, -1, what_nccl_ignores_is_ignored);
   run_ranks(1, -1, one_thread_drives_three_ranks);

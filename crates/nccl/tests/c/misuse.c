@@ -5,7 +5,7 @@
 
 /* Our header leaves out what is not provided. */
 #ifdef ALLRING_UNSET_2
-ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags);
+ncclResult_t ncclParamGetAllParameterKeys(const char*** table, int* length);
 #endif
 
 /* NVIDIA declares these in its headers for device code. */
@@ -61,7 +61,13 @@ static void bad_calls(ncclComm_t comm) {
   REFUSED(ncclAllReduce(data, data, 1, ncclFloat, op, comm, NULL), "the scalar is i32");
   OK(ncclRedOpDestroy(op, comm));
   REFUSED(ncclRedOpDestroy(op, comm), "no operator");
-  FAILS(ncclCommSuspend(comm, 1), ncclInvalidUsage, "ncclCommSuspend: allring does not provide");
+  FAILS(ncclParamGetAllParameterKeys(NULL, NULL), ncclInvalidUsage, "allring does not provide");
+  REFUSED(ncclCommSuspend(comm, 2), "flags");
+  FAILS(ncclCommResume(comm), ncclInvalidUsage, "not suspended");
+  REFUSED(ncclCommMemStats(comm, (ncclCommMemStat_t)-1, &(uint64_t){0}), "no statistic");
+  REFUSED(ncclCommGrow(comm, 9, NULL, 0, &made, NULL), "passes -1");
+  REFUSED(ncclCommGrow(NULL, 9, NULL, 8, &made, NULL), "needs the id");
+  REFUSED(ncclSetEncryption(NULL), "needs a config");
 #if NCCL_VERSION_CODE >= 23100
   ncclCollConfig_t config = NCCL_COLLCONFIG_INITIALIZER;
   config.algSelection = "NVLS";

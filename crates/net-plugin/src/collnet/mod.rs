@@ -14,7 +14,8 @@ use settings::{CollNetSettings, reduction};
 use worker::{CollNetWorker, label};
 
 use crate::boundary::{
-    PluginError, borrow, close, close_nothing, guard, into_raw, set_logger, store,
+    PluginError, borrow, close, close_nothing, guard, into_raw, refuse_encryption, set_logger,
+    store,
 };
 use crate::device::{self, MAX_REQUEST_BYTES, NetDevice};
 use crate::queue::{self, Comm, RequestQueue};
@@ -48,6 +49,7 @@ unsafe extern "C" fn init(context: *mut *mut c_void, _comm_id: u64, logger: Logg
         set_logger(logger);
         // SAFETY: NCCL gives a place for the context.
         unsafe { store(context, null_mut()) }?;
+        refuse_encryption()?;
         CollNetSettings::read_variables()
     })
 }

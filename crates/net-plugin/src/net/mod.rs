@@ -13,7 +13,8 @@ use setup::NetListener;
 use stream::{NetSocket, SocketTransfer};
 
 use crate::boundary::{
-    PluginError, borrow, close, close_nothing, guard, into_raw, set_logger, store,
+    PluginError, borrow, close, close_nothing, guard, into_raw, refuse_encryption, set_logger,
+    store,
 };
 use crate::device::{self, NetDevice};
 use crate::queue::{self, Comm, RequestQueue};
@@ -56,6 +57,7 @@ unsafe extern "C" fn init(
         set_logger(logger);
         // SAFETY: NCCL gives a place for the context.
         unsafe { store(context, null_mut()) }?;
+        refuse_encryption()?;
         NetDevice::get(0).map(drop)
     })
 }

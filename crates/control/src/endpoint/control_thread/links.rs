@@ -61,13 +61,14 @@ impl LinkOpener {
         verdict: Verdict,
         memory: Option<OwnedFd>,
     ) {
+        let cipher = reactor.take_cipher(connection_id);
         let link = match (verdict, kind) {
             (Verdict::Granted, LinkKind::Socket) => reactor.remove(connection_id),
             _ => memory,
         };
         reactor.reset(connection_id);
         let outcome = match (verdict, link) {
-            (Verdict::Granted, Some(link)) => LinkState::Ready(ForkPrivate::new(link)),
+            (Verdict::Granted, Some(link)) => LinkState::Ready(ForkPrivate::new(link), cipher),
             (Verdict::Crossed, _) => LinkState::Awaited,
             _ => LinkState::Refused,
         };
@@ -140,10 +141,11 @@ impl LinkOpener {
             verdict,
             memory.as_ref().map(OwnedFd::try_clone).transpose()?,
         );
+        let cipher = reactor.take_cipher(connection_id);
         if verdict == Verdict::Granted
             && let Some(link) = memory.or_else(|| reactor.remove(connection_id))
         {
-            shared_state.links.insert(key, LinkState::Ready(ForkPrivate::new(link)));
+            shared_state.links.insert(key, LinkState::Ready(ForkPrivate::new(link), cipher));
         }
         Ok(())
     }

@@ -1,9 +1,10 @@
 //! One rank's CUDA calls. Enqueuing is a resumable state machine, since it may have to wait for peers
 //! on the host: to exchange memory handles the first time, and at the launch barrier.
 
+mod memory;
+
 use std::ffi::c_void;
 use std::mem::take;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,9 +24,10 @@ use crate::order::{Event, StreamOrder, is_captured};
 use crate::p2p::{self, P2pLaunch};
 use crate::registration::WatcherRegistration;
 use crate::scheduled::{SchedulePlanner, ScheduledLaunch};
+use crate::suspension::Suspension;
 use crate::toolkit::Stream;
 use crate::watchdog::{Watchdog, WatchdogSettings};
-use crate::windows::{self, PendingWindow, WindowPart, Windows};
+use crate::windows::Windows;
 use crate::workspace::Workspace;
 use crate::{norm, one_sided};
 
@@ -89,6 +91,7 @@ pub struct DeviceExecutor {
     /// For arguments that are too long for a kernel's parameter.
     workspace: Workspace,
     side_stream: Option<Stream>,
+    suspension: Option<Suspension>,
 }
 
 impl DeviceExecutor {
@@ -115,6 +118,7 @@ impl DeviceExecutor {
             replays: ReplayDemands::default(),
             workspace: Workspace::default(),
             side_stream: None,
+            suspension: None,
         })
     }
 
@@ -141,6 +145,9 @@ impl DeviceExecutor {
         stream: *mut c_void,
     ) -> Result<PendingLaunch, InternalError> {
         let DeviceContext { gpu, gpus, .. } = &self.device;
+        if self.suspension.is_some() {
+            return Err(InternalError::invalid("the communicator is suspended: resume it first"));
+        }
         let _current = gpu.enter()?;
         // SAFETY: the caller vouches for the stream.
         let captured = unsafe { is_captured(gpu, stream) }?;
@@ -472,41 +479,6 @@ impl DeviceExecutor {
         unsafe { Event::after(self.device.gpu, stream) }
     }
 
-    /// What the other ranks must know of this one's part of a window, and a descriptor if they can map it.
-    pub fn offer_window(
-        &self,
-        start: u64,
-        bytes: usize,
-    ) -> Result<(WindowPart, Option<OwnedFd>), InternalError> {
-        let _guards = (self.device.gpu.enter()?, RelaxedCapture::enter()?);
-        windows::offer(&self.device, self.windows.as_ref(), start, bytes)
-    }
-
-    /// Returns the rank that it waits for, until the window is registered. An error is fatal to the communicator.
-    pub fn register_window(
-        &mut self,
-        window: &mut PendingWindow,
-    ) -> Result<Option<Rank>, InternalError> {
-        let _guards = (self.device.gpu.enter()?, RelaxedCapture::enter()?);
-        self.start_watchdog()?;
-        let windows = match &mut self.windows {
-            Some(windows) => windows,
-            none => none.insert(Windows::new(&self.device)?),
-        };
-        windows.register(&self.device, window)
-    }
-
-    /// Returns `false` until the streams have passed every call so far. Until then it does nothing, except that after
-    /// a failure it stops the peers' puts.
-    pub fn deregister_window(&mut self, key: u64, has_failed: bool) -> Result<bool, InternalError> {
-        let _guards = (self.device.gpu.enter()?, RelaxedCapture::enter()?);
-        let is_idle = self.is_idle()?;
-        if let Some(windows) = self.windows.as_mut().filter(|_| is_idle || has_failed) {
-            windows.deregister(key, self.device.group.rank(), is_idle)?;
-        }
-        Ok(is_idle)
-    }
-
     /// Whether the streams have passed every call so far.
     pub fn is_idle(&self) -> Result<bool, InternalError> {
         self.order.is_idle()
@@ -527,6 +499,9 @@ impl DeviceExecutor {
     /// How many collectives have succeeded. One that is still running may not be counted.
     pub fn completed(&self) -> Result<u64, InternalError> {
         let Some(watchdog) = self.watchdog() else { return Ok(0) };
+        if let Some(Suspension { completed: Some(completed), .. }) = self.suspension {
+            return Ok(completed);
+        }
         let abort_flag = match &self.collectives {
             Collectives::Mapped(peers) => peers.abort_flag(self.device.group.rank()),
             _ => watchdog.wait_context().abort_flag,

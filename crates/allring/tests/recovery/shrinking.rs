@@ -1,10 +1,9 @@
 //! Survivors name the dead, and carry on without them.
 
-mod support;
-
 use allring::{Communicator, ErrorKind, Op};
 use rustix::process::Signal;
-use support::*;
+
+use crate::support::*;
 
 /// Shrinks until a sum works. `members` has the original number of each rank, and is kept up to date.
 fn recover(mut comm: Communicator, members: &mut Vec<usize>) -> Communicator {

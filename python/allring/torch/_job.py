@@ -1,0 +1,68 @@
+"""The init method "allring://", with which a job can outlive its ranks.
+
+PyTorch's store lives in one rank, and dies with it. Here the ranks meet as `Communicator.from_env`
+has them, and each later init recovers that communicator. It carries the groups' ids in place of a
+store, so a rank that dies while a group is being made is named at once.
+"""
+
+import math
+import zlib
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+from torch.distributed.rendezvous import register_rendezvous_handler
+
+from .._communicator import Communicator, unique_id
+from .._errors import UnsupportedError
+from ._timeouts import in_seconds
+
+ID_BYTES = 128
+
+
+class JobStore(dist.Store):
+    """It holds no keys."""
+
+    def __init__(self, comm: Communicator) -> None:
+        super().__init__()
+        self.comm = comm
+
+    def _refuse(self, *arguments: Any) -> NoReturn:
+        raise UnsupportedError('init_method="allring://" has no store, so use only this backend')
+
+    set = get = add = compare_set = wait = check = delete_key = num_keys = _refuse
+
+    def share_id(
+        self, name: str, rank: int, global_ranks: list[int], interfaces: str | None
+    ) -> bytes:
+        """Groups with the same ranks get their ids in the order in which they ask."""
+        tag = zlib.crc32(repr((name, global_ranks)).encode())
+        if rank > 0:
+            self.comm.receive(id := bytearray(ID_BYTES), global_ranks[0], tag=tag)
+            return bytes(id)
+        own = unique_id(address="", timeout=math.inf, interfaces=interfaces)
+        for peer in global_ranks[1:]:
+            self.comm.send(own, peer, tag=tag)
+        return own
+
+
+# PyTorch keeps only the C++ half of a store alive.
+CURRENT: list[JobStore] = []
+
+
+def job_store(store: dist.Store) -> JobStore | None:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store if isinstance(store, JobStore) else None
+
+
+def meet(url: str, timeout: timedelta, **_: object) -> Iterator[tuple[JobStore, int, int]]:
+    if CURRENT:
+        CURRENT[0].comm = CURRENT[0].comm.recover()
+    else:
+        CURRENT.append(JobStore(Communicator.from_env(timeout=in_seconds(timeout), rejoin=True)))
+    yield CURRENT[0], CURRENT[0].comm.rank, CURRENT[0].comm.size
+
+
+register_rendezvous_handler("allring", meet)  # type: ignore[no-untyped-call]
