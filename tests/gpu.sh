@@ -152,12 +152,15 @@ for part; do
       timeout 200 "$built/allring" run -n 2 -- "${checks[@]}"
       # shellcheck disable=SC2016
       timeout 200 "$built/allring" run -n 2 -- sh -c 'NCCL_HOSTID=$RANK exec "$@"' sh "${checks[@]}" collectives
+      recovering=(timeout 200 "$built/allring" run -n 2 --max-restarts 1 -- python3 "$root/python/examples/ddp_recover.py" cuda)
+      hashes=$({ "${recovering[@]}" && "${recovering[@]}" 0:50; } | grep -o 'hash to .*')
+      [ "$(wc -l <<<"$hashes") $(sort -u <<<"$hashes" | wc -l)" = "4 1" ]
     fi ;;
     cases) if has torch && has cupy && has_module allring; then
       python3 "$root/tests/clients/check_cuda_cases.py" "$built/allring"
     fi ;;
     jax) if has jax; then client jax_collectives; fi ;;
-    cupy) if has cupy; then client cupy_calls; client cupy_calls 8; client max_ctas; fi ;;
+    cupy) if has cupy; then client cupy_calls; client cupy_calls 8; client max_ctas; client suspending 4; fi ;;
     plugin) if has cupy; then python3 "$root/tests/clients/stock_nccl_plugin.py" "$built"; fi ;;
     inspecting) if has cupy; then
       check=(python3 "$root/tests/clients/check_inspection.py" "$built/allring")

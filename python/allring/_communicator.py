@@ -229,7 +229,7 @@ class Communicator(Calls[Any]):
         return None if found is None else Recovery(*found)
 
     def suspend(self) -> None:
-        """Frees most of its GPU memory, and refuses CUDA calls until `resume`. All ranks call it."""
+        """Frees most of its GPU memory, and refuses CUDA calls until `resume`. All call it."""
         self._native.suspend()
 
     def resume(self) -> None:

@@ -61,6 +61,19 @@ comm.barrier()
     assert run(3, 1, "-c", script).count("replaced=[0], completed=3,") == 3
 
 
+@pytest.mark.parametrize("leaver", [0, 1])
+def test_nobody_waits_for_a_rank_that_has_ended_for_good(leaver):
+    script = f"""
+import allring, pytest
+comm = allring.Communicator.from_env()
+comm.barrier()
+if comm.rank != {leaver}:
+    with pytest.raises(allring.DeadlineError, match="rank {leaver} .* will not be replaced"):
+        comm.recover()
+"""
+    run(2, 1, "-c", script)
+
+
 @pytest.mark.timeout(400)
 def test_ddp_ends_with_the_same_bits_through_kills():
     outputs = [run(3, 2, EXAMPLE), run(3, 2, EXAMPLE, "0:20", "2:70")]

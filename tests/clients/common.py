@@ -1,5 +1,6 @@
 """What the scripts for NCCL's clients share. Each runs under `allring run --nccl`."""
 
+import ctypes
 import hashlib
 import os
 import tempfile
@@ -29,6 +30,21 @@ def share(make):
     data = own.read_bytes()
     own.unlink()
     return data
+
+
+class UniqueId(ctypes.Structure):
+    _fields_ = (("bytes", ctypes.c_ubyte * 128),)
+
+
+def shared_id(nccl):
+    """For the scripts that call the library through ctypes."""
+
+    def make():
+        unique_id = UniqueId()
+        assert nccl.ncclGetUniqueId(ctypes.byref(unique_id)) == 0
+        return bytes(unique_id)
+
+    return UniqueId.from_buffer_copy(share(make))
 
 
 def start_torch():

@@ -6,16 +6,12 @@ import re
 from pathlib import Path
 
 import cupy
-from common import RANK, SCRATCH, SIZE, assert_allring_ran, share
+from common import RANK, SCRATCH, SIZE, assert_allring_ran, shared_id
 
 COUNT, FLOAT, SUM, UNSET = 1 << 22, 7, 0, -(2**31)
 LOG = Path(f"{SCRATCH}-log-{RANK}")
 os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="TUNING", NCCL_DEBUG_FILE=str(LOG))
 nccl = ctypes.CDLL(None)
-
-
-class UniqueId(ctypes.Structure):
-    _fields_ = (("bytes", ctypes.c_ubyte * 128),)
 
 
 class Config(ctypes.Structure):
@@ -32,12 +28,6 @@ def config(max_ctas):
     return ctypes.byref(Config(*fields))
 
 
-def make_id():
-    unique_id = UniqueId()
-    assert nccl.ncclGetUniqueId(ctypes.byref(unique_id)) == 0
-    return bytes(unique_id)
-
-
 def blocks_taken(comm):
     data = cupy.ones(COUNT, cupy.float32)
     start = ctypes.c_void_p(data.data.ptr)
@@ -47,7 +37,7 @@ def blocks_taken(comm):
 
 
 cupy.cuda.Device(RANK % cupy.cuda.runtime.getDeviceCount()).use()
-world, unique_id = ctypes.c_void_p(), UniqueId.from_buffer_copy(share(make_id))
+world, unique_id = ctypes.c_void_p(), shared_id(nccl)
 own = config(5 + RANK)
 assert nccl.ncclCommInitRankConfig(ctypes.byref(world), SIZE, unique_id, RANK, own) == 0
 assert blocks_taken(world) == 5

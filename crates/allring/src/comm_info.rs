@@ -40,6 +40,8 @@ pub(crate) struct RankConfig {
     pytorch_rank: Option<([usize; 2], Rank)>,
     /// Set if it is recovering.
     history: Option<History>,
+    init_number: Option<u64>,
+    rejoins: bool,
 }
 
 impl RankConfig {
@@ -63,6 +65,8 @@ impl RankConfig {
             switch_mode: settings.switch.as_ref().map(|_| settings.switch_mode),
             pytorch_rank: pytorch_rank(),
             history,
+            init_number: settings.init_number,
+            rejoins: settings.rejoins,
             socket_threads: settings.socket_threads,
             network: NetworkCandidate::new(settings)?.offer(&network::locality(settings, rank)),
         })
@@ -366,7 +370,28 @@ fn read_configs(group: &Group) -> Result<Vec<RankConfig>, InternalError> {
             return Err(InternalError::new(ErrorKind::Configuration, text).blaming([0, rank]));
         }
     }
+    check_init_numbers(&configs)?;
     Ok(configs)
+}
+
+/// A replacement starts again with its first init, which must not be matched with the others' second.
+fn check_init_numbers(configs: &[RankConfig]) -> Result<(), InternalError> {
+    let mut numbers = configs
+        .iter()
+        .enumerate()
+        .filter_map(|(rank, config)| Some((rank, config.init_number? + 1)));
+    let Some((first, ours)) =
+        numbers.next().filter(|_| configs.iter().any(|config| config.rejoins))
+    else {
+        return Ok(());
+    };
+    numbers.find(|other| other.1 != ours).map_or(Ok(()), |(other, theirs)| {
+        let text = format!(
+            "this is init {ours} of rank {first}, but init {theirs} of rank {other}: a job that replaces its ranks \
+             should make one communicator, and split that"
+        );
+        Err(InternalError::new(ErrorKind::Mismatch, text).blaming([first, other]))
+    })
 }
 
 /// For each machine, its ranks and the cores that they may use between them.

@@ -44,6 +44,7 @@ impl Communicator {
         let timeout = info.timeouts.of(TrafficClass::Setup);
         let settings = CommSettings {
             is_whole_launch: false,
+            init_number: None,
             local: info.settings.local && id.0.address().ip().is_loopback(),
             init_timeout: if timeout == Duration::MAX { limit } else { timeout },
             ..info.settings.clone()

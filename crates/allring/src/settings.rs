@@ -35,6 +35,8 @@ pub(crate) struct CommSettings {
     pub launch_address: Option<FixedAddress>,
     /// Whether the ranks are those that `allring run` started.
     pub is_whole_launch: bool,
+    /// How many inits at the meeting address this process had made before this one.
+    pub init_number: Option<u64>,
     /// Whether the whole job is known to be on this host, so that it listens only on loopback.
     pub local: bool,
     pub job_key: JobKey,
@@ -132,6 +134,7 @@ impl Options {
             init_timeout: timeout,
             peer_timeout: self.time(variables::PEER_TIMEOUT)?.unwrap_or(Duration::from_secs(30)),
             is_whole_launch: false,
+            init_number: None,
             local: false,
             address,
             address_is_shared: self.get(variables::COMM_ID).is_none(),

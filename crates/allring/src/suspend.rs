@@ -53,7 +53,8 @@ impl Communicator {
         }
         device::resume(state).map_err(|cause| call_site.awaited(self.origin(), cause))?;
         state.is_suspended.store(false, Relaxed);
-        Ok(())
+        // A kernel that waits for a peer could keep that from mapping its memory.
+        self.all_gather_metadata(Collective::Suspend, [0]).map(drop)
     }
 
     /// All zeros without a GPU, and until init has succeeded.

@@ -128,3 +128,18 @@ fn a_packet_capture_shows_data_and_control_messages_only_without_encryption() {
         assert_eq!([text.contains(&data[..19]), text.contains(reason)], [!encrypt; 2]);
     }
 }
+
+#[test]
+#[ignore = "needs root"]
+fn between_machines_an_id_alone_is_no_secret() {
+    in_each_rank(|rank, size| {
+        hosts::cover_file("/proc/sys/kernel/random/boot_id", &rank.to_string());
+        let outcome = Communicator::new_with(&shared_id(0), rank, size, &on_own_host(rank));
+        match setting("HAS_KEY") {
+            true => assert_sum(&outcome.unwrap(), 1, 2),
+            false => assert_says(failure(outcome), &["set ALLRING_JOB_KEY"]),
+        }
+    });
+    Job::new(2).set("HAS_KEY", false).run();
+    Job::new(2).set("HAS_KEY", true).set("ALLRING_JOB_KEY", "never sent").run();
+}

@@ -21,6 +21,8 @@ pub struct JoinRequest {
     /// Asks the rendezvous to wait a moment for ranks of another group, so that it can refuse both.
     pub ambiguous: bool,
     pub encrypts: bool,
+    /// Whether it may be the replacement of a rank whose end the rendezvous has not seen.
+    pub rejoins: bool,
 }
 
 /// From a rank to the rendezvous.

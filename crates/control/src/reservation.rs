@@ -35,6 +35,10 @@ impl PortReservation {
         self.address
     }
 
+    pub fn key(&self) -> &str {
+        &self.key
+    }
+
     /// The environment of one of `size` ranks on this host.
     pub fn variables(&self, rank: Rank, size: usize) -> [(&'static str, String); 6] {
         [

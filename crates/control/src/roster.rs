@@ -107,7 +107,7 @@ impl RosterBuilder {
     }
 
     fn admit(&mut self, connection: ConnectionId, request: JoinRequest) {
-        let JoinRequest { rank, size, peer_info, ambiguous, encrypts } = request;
+        let JoinRequest { rank, size, peer_info, ambiguous, encrypts, rejoins } = request;
         self.ambiguous |= ambiguous;
         if self.slots.is_empty() {
             self.slots.resize(size.clamp(1, MAX_RANKS), None);
@@ -119,6 +119,12 @@ impl RosterBuilder {
         let problem = match self.slots.get_mut(rank).filter(|_| size == agreed) {
             Some(slot @ None) => {
                 *slot = Some(peer_info);
+                None
+            }
+            // A host that loses power closes nothing. All ranks meet again, and only the living come.
+            Some(Some(first)) if rejoins => {
+                let how = format!("({}) was replaced during init", first.location());
+                self.fail(InternalError::lost(rank, how));
                 None
             }
             Some(Some(first)) => Some(format!(

@@ -216,8 +216,8 @@ impl EncryptionConfig {
         // SAFETY: the caller vouches for the structure.
         match unsafe { read(config, unset) }? {
             Self { mode: 0, .. } => Ok(None),
-            // SAFETY: and for its text.
             Self { mode: 1, key, .. } if !key.is_null() => {
+                // SAFETY: and for its text.
                 Ok(Some(unsafe { CStr::from_ptr(key) }.to_bytes().into()))
             }
             _ => Err(NcclError::argument(

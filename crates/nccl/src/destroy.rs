@@ -81,6 +81,7 @@ export! {
             return Ok(ApiStatus::Done);
         }
         let nccl_comm = handle::remove(handle)?;
+        nccl_comm.aborted.cancel();
         // Clients also abort to shut down. With nothing to stop, peers may finish their last call in peace.
         if let Ok(comm) = nccl_comm.comm()
             && !(Arc::strong_count(&nccl_comm) == 1 && matches!(comm.state(), State::Ready) && comm.is_synchronized())

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, RwLock};
 
-use allring::{Communicator, Scalar, State};
+use allring::{CancelToken, Communicator, Scalar, State};
 use allring_base::lock;
 use allring_os::fork::PerProcess;
 
@@ -27,6 +27,8 @@ pub(crate) struct NcclComm {
     pub tickets: TicketLock,
     /// Set by `ncclCommRevoke`, after which the revocation is no error.
     pub revoked: AtomicBool,
+    /// Ends a grow that is making it.
+    pub aborted: CancelToken,
     /// Whether the latest call was on host memory.
     pub on_host: AtomicBool,
     pub records: Mutex<Records>,
@@ -90,6 +92,7 @@ impl NcclComm {
             max_blocks,
             tickets,
             revoked,
+            aborted: CancelToken::new(),
             on_host: device.is_none().into(),
             records,
         })

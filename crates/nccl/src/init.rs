@@ -117,7 +117,16 @@ unsafe fn init(
     out.fill(&nccl_comm, || group::run_before_calls(Arc::clone(&nccl_comm), wait))
 }
 
-/// Makes a communicator from another. A rank that `joins` none gets a null handle.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Child {
+    /// The rank joins none, and gets a null handle.
+    None,
+    Part,
+    /// Its failure in the background is no failure of the parent.
+    Grown,
+}
+
+/// Makes a communicator from another.
 ///
 /// # Safety
 /// The pointers must be null or valid.
@@ -125,8 +134,10 @@ unsafe fn create_child(
     parent: Arc<NcclComm>,
     out: *mut NcclHandle,
     config: *const Config,
-    joins: bool,
-    make: impl FnOnce(&NcclComm) -> Result<Option<Communicator>, NcclError> + Send + 'static,
+    kind: Child,
+    make: impl FnOnce(&NcclComm, &CancelToken) -> Result<Option<Communicator>, NcclError>
+    + Send
+    + 'static,
 ) -> ApiResult {
     let inherited = ParsedConfig { blocking: parent.blocking, max_blocks: parent.max_blocks };
     // SAFETY: the caller's requirements are the same.
@@ -135,7 +146,7 @@ unsafe fn create_child(
     let child = NcclComm::new(parent.device, parsed);
     let pending_child = Arc::clone(&child);
     let work = move |parent: Arc<NcclComm>| {
-        let created = make(&parent);
+        let created = make(&parent, &pending_child.aborted);
         if let (Ok(Some(comm)), Some(blocks)) = (&created, parsed.max_blocks) {
             comm.set_max_cuda_blocks(blocks);
         }
@@ -145,9 +156,9 @@ unsafe fn create_child(
         }
         let outcome = created.as_ref().map(drop).map_err(NcclError::clone);
         created.transpose().into_iter().for_each(|comm| pending_child.set(comm));
-        outcome
+        if kind == Child::Grown && !parent.blocking { Ok(()) } else { outcome }
     };
-    if joins {
+    if kind != Child::None {
         out.fill(&child, || group::run_before_calls(parent, work))
     } else {
         group::run_before_calls(parent, work)
@@ -224,7 +235,7 @@ export! {
         config: *const Config,
     ) {
         let colour = (colour != NO_COLOUR).then(|| index("colour", colour)).transpose()?;
-        let split = move |parent: &NcclComm| {
+        let split = move |parent: &NcclComm, _: &_| {
             let (comm, colour) = (parent.comm()?, colour.map(|colour| colour as u32));
             Ok(match parent.revoked.load(Relaxed) {
                 true => comm.shrink_excluding(&[])?.communicator.split(colour, key.into())?,
@@ -232,7 +243,7 @@ export! {
             })
         };
         // SAFETY: the C caller vouches for the pointers.
-        unsafe { create_child(handle::find(handle)?, out, config, colour.is_some(), split) }
+        unsafe { create_child(handle::find(handle)?, out, config, colour.map_or(Child::None, |_| Child::Part), split) }
     }
 
     /// Only one member makes this id, so `NCCL_COMM_ID` has no part in it.
@@ -265,16 +276,16 @@ export! {
             return Err(NcclError::argument(format!("a member keeps its rank, and passes -1, not {rank}")));
         }
         let id = id.map(|id| UniqueId::from_bytes(&id.0)).transpose()?;
-        let grow = move |parent: &NcclComm| {
+        let grow = move |parent: &NcclComm, aborted: &CancelToken| {
             let grown = parent.comm()?.grow_within(id.as_ref(), size, GROW_TIMEOUT)?;
-            match grown.poll_until_done(&CancelToken::new()) {
+            match grown.poll_until_done(aborted) {
                 // Once init has succeeded, a failure is for the first call to report.
                 Err(error) if grown.hold().is_none() => Err(error.into()),
                 _ => Ok(Some(grown)),
             }
         };
         // SAFETY: the C caller vouches for the pointers.
-        unsafe { create_child(parent, out, config, true, grow) }
+        unsafe { create_child(parent, out, config, Child::Grown, grow) }
     }
 
     fn ncclCommShrink(
@@ -301,8 +312,8 @@ export! {
         if flags == SHRINK_ABORT {
             crate::destroy::revoke(&parent)?;
         }
-        let shrink = move |parent: &NcclComm| Ok(Some(parent.comm()?.shrink_excluding(&excluded)?.communicator));
+        let shrink = move |parent: &NcclComm, _: &_| Ok(Some(parent.comm()?.shrink_excluding(&excluded)?.communicator));
         // SAFETY: as above.
-        unsafe { create_child(parent, out, config, true, shrink) }
+        unsafe { create_child(parent, out, config, Child::Part, shrink) }
     }
 }

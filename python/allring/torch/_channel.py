@@ -72,6 +72,8 @@ class Channel:
         self.rank, self.size, self.timeout = rank, len(global_ranks), timeout
         self._store, self._options, self._interfaces = store, options, interfaces
         self._name, self.global_ranks = "", global_ranks
+        self._job = job_store(store)
+        self._name_in_job = "" if self._job is None else self._job.name_group(global_ranks)
         self._host = host or self._join("host", None)
         self._cuda: CudaStreams | None = None
         self._callbacks, self._poller = CallbackQueue(), Poller()
@@ -83,8 +85,10 @@ class Channel:
 
     def _join(self, name: str, device: int | None) -> _native.Communicator:
         seconds, interfaces = in_seconds(self.timeout), self._interfaces
-        if (job := job_store(self._store)) is not None:
-            id = job.share_id(name, self.rank, self.global_ranks, interfaces)
+        if (job := self._job) is not None:
+            id = job.share_id(
+                f"{self._name_in_job} {name}", self.rank, self.global_ranks, interfaces
+            )
         else:
             prefix = f"allring/{name}"
             id = share_id(self._store, prefix, self.rank, self.global_ranks, seconds, interfaces)

@@ -7,6 +7,7 @@ store, so a rank that dies while a group is being made is named at once.
 
 import math
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -27,17 +28,26 @@ class JobStore(dist.Store):
     def __init__(self, comm: Communicator) -> None:
         super().__init__()
         self.comm = comm
+        self._groups_made: Counter[tuple[int, ...]] = Counter()
 
     def _refuse(self, *arguments: Any) -> NoReturn:
         raise UnsupportedError('init_method="allring://" has no store, so use only this backend')
 
     set = get = add = compare_set = wait = check = delete_key = num_keys = _refuse
 
+    def recover(self) -> None:
+        self.comm = self.comm.recover()
+        self._groups_made.clear()
+
+    def name_group(self, global_ranks: list[int]) -> str:
+        """It is the same on all the group's ranks, and no other group has it."""
+        self._groups_made[ranks := tuple(global_ranks)] += 1
+        return f"{ranks} {self._groups_made[ranks]}"
+
     def share_id(
         self, name: str, rank: int, global_ranks: list[int], interfaces: str | None
     ) -> bytes:
-        """Groups with the same ranks get their ids in the order in which they ask."""
-        tag = zlib.crc32(repr((name, global_ranks)).encode())
+        tag = zlib.crc32(name.encode())
         if rank > 0:
             self.comm.receive(id := bytearray(ID_BYTES), global_ranks[0], tag=tag)
             return bytes(id)
@@ -59,7 +69,7 @@ def job_store(store: dist.Store) -> JobStore | None:
 
 def meet(url: str, timeout: timedelta, **_: object) -> Iterator[tuple[JobStore, int, int]]:
     if CURRENT:
-        CURRENT[0].comm = CURRENT[0].comm.recover()
+        CURRENT[0].recover()
     else:
         CURRENT.append(JobStore(Communicator.from_env(timeout=in_seconds(timeout), rejoin=True)))
     yield CURRENT[0], CURRENT[0].comm.rank, CURRENT[0].comm.size

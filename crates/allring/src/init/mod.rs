@@ -5,6 +5,8 @@ mod rendezvous;
 use std::net::Ipv4Addr;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use allring_base::{ErrorKind, InternalError, MAX_RANKS, Rank};
@@ -13,6 +15,7 @@ use allring_control::secret::JobKey;
 use allring_control::trace::TraceFile;
 use allring_control::{BootstrapHandle, Cause, Endpoint, Group, wire};
 use allring_launch::{IdExchange, LaunchInfo};
+use allring_os::fork::PerProcess;
 use rendezvous::{JoinParams, RendezvousMethod};
 
 use crate::async_init::AsyncInit;
@@ -23,6 +26,9 @@ use crate::history::History;
 use crate::launch::in_local_job;
 use crate::settings::CommSettings;
 use crate::{CancelToken, Communicator, Options, Result, UniqueId};
+
+/// Those of `from_env`, without the ones that failed.
+static INITS_AT_ADDRESS: PerProcess<AtomicU64> = PerProcess::new();
 
 impl Communicator {
     /// Joins as `rank` of `size`, and returns once every rank has. There can be up to 4,096 ranks.
@@ -81,6 +87,7 @@ impl Communicator {
             settings.is_whole_launch = job.is_from_allring_run();
             if let Some(address) = settings.meeting_address() {
                 settings.local = settings.address.is_none();
+                settings.init_number = Some(INITS_AT_ADDRESS.get().fetch_add(1, Relaxed));
                 return join_at(address, rank, size, settings, InitRole::New);
             }
             let exchange = IdExchange::new(&job, &settings.job_key)?;
@@ -178,11 +185,19 @@ fn begin(
     role: InitRole,
 ) -> Result<Communicator, InternalError> {
     check_rank(rank, size)?;
-    let init = match settings.blocking {
-        true => AsyncInit::ready(join(method, rank, size, settings, &role, &CancelToken::new())?),
-        false => {
-            AsyncInit::spawn(move |abandoned| join(method, rank, size, settings, &role, abandoned))?
+    let (blocking, is_counted) =
+        (settings.blocking, settings.init_number.is_some() && matches!(role, InitRole::New));
+    let work = move |abandoned: &CancelToken| {
+        let outcome = join(method, rank, size, settings, &role, abandoned);
+        if is_counted && outcome.is_err() {
+            INITS_AT_ADDRESS.get().fetch_sub(1, Relaxed);
         }
+        outcome
+    };
+    let init = if blocking {
+        AsyncInit::ready(work(&CancelToken::new())?)
+    } else {
+        AsyncInit::spawn(work)?
     };
     Ok(Communicator::from_init(init, rank, size))
 }

@@ -62,3 +62,20 @@ fn a_job_that_no_replacement_could_find_is_refused_and_goes_on() {
         assert_sum(&comm, 1, 2);
     });
 }
+
+#[test]
+fn a_replacement_is_not_matched_with_the_second_init_of_the_others() {
+    in_each_rank(|rank, _| {
+        let path = setting::<std::path::PathBuf>("REPLACED");
+        let _first = (rank == 0 || !path.exists()).then(|| Communicator::from_env().unwrap());
+        if rank == 1 && std::fs::create_dir(path).is_ok() {
+            signal_self(Signal::KILL);
+        }
+        assert_says(failure(Communicator::from_env()), &["init 2 of rank 0, but init 1 of rank 1"]);
+    });
+    let job = Job::new(2).set("ALLRING_REJOIN", 1);
+    let path = job.path("replaced");
+    let mut job = job.set("REPLACED", path.display()).start();
+    job.restart_rank(1);
+    job.succeed(0..2);
+}

@@ -3,6 +3,7 @@
 //! A process that is killed cannot clean up, so there are two. The launcher is the one that the user started, and
 //! it only passes on signals. Its child, the supervisor, runs the ranks. Each kills the job if the other dies.
 
+mod absence;
 mod descendants;
 mod job_spec;
 mod launcher;

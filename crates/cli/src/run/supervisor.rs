@@ -19,7 +19,7 @@ use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SI
 use super::job_spec::JobSpec;
 use super::output::Outputs;
 use super::rank::{Exit, RankProcess};
-use super::{descendants, signals};
+use super::{absence, descendants, signals};
 use crate::stderr::print_error;
 
 pub(super) const NAME: &CStr = c"rank-supervisor";
@@ -57,6 +57,8 @@ struct JobOutcome {
 struct Restarts<'a> {
     made: u32,
     limit: u32,
+    /// Where the ranks meet, until one has ended for good.
+    reservation: Option<&'a PortReservation>,
     start: &'a mut dyn FnMut(usize) -> io::Result<RankProcess>,
 }
 
@@ -118,8 +120,15 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode, Failure> {
             }
         }
     }
-    let outcome = ranks
-        .supervise(&receiver, Restarts { made: 0, limit: job.max_restarts, start: &mut start });
+    let outcome = ranks.supervise(
+        &receiver,
+        Restarts {
+            reservation: Some(&reservation).filter(|_| job.max_restarts > 0),
+            made: 0,
+            limit: job.max_restarts,
+            start: &mut start,
+        },
+    );
     ranks.spare_daemons =
         outcome.failure.is_none() && !outcome.interrupted && !outcome.launcher_died;
     drop(ranks);
@@ -224,6 +233,9 @@ impl RankProcesses {
                     while let Some((rank, exit)) = self.reap() {
                         if !outcome.interrupted && self.replace(rank, exit, &mut restarts) {
                             continue;
+                        }
+                        if let Some(reservation) = restarts.reservation.take() {
+                            absence::report(reservation, rank, self.processes.len());
                         }
                         let is_cause = match (outcome.failure, exit) {
                             (None, _) => exit != Exit::Code(0),

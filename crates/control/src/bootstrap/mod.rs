@@ -15,7 +15,7 @@ use allring_os::fork::ForkPrivate;
 pub use fixed::FixedAddress;
 pub use issued::{Fallback, Issued};
 pub use params::{BootstrapParams, Root};
-use socket2::Socket;
+use socket2::{Socket, TcpKeepalive};
 
 use crate::connection::{Connection, listen_on_some, local_address};
 use crate::connector::Connector;
@@ -31,6 +31,8 @@ const HANDSHAKE_GRACE: Duration = Duration::from_millis(500);
 /// How long a rank that has timed out waits for a reply from the rendezvous.
 const REPLY_GRACE: Duration = Duration::from_secs(1);
 const WARN_AFTER: Duration = Duration::from_secs(10);
+const PROBE_INTERVAL: Duration = Duration::from_secs(5);
+const PROBES: u32 = 4;
 /// How often a name is resolved again while nobody answers at its addresses.
 const RESOLVE_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -108,6 +110,19 @@ impl BootstrapParams<'_> {
                 hosted.linger(self.cancelled);
             }
         })
+    }
+
+    /// An id that went to another machine may have been read on its way, as it can be in torchrun's store.
+    fn check_secrecy(&self, peer_infos: &[PeerInfo]) -> Result<(), InternalError> {
+        let is_exposed = matches!(self.root, Root::Id(_))
+            && self.key.users_text().is_none()
+            && peer_infos.iter().any(|peer_info| peer_info.machine != peer_infos[0].machine);
+        let text = "between machines ALLRING_ENCRYPT needs a secret that is never sent: set ALLRING_JOB_KEY to the \
+                    same one on every rank, such as the output of `openssl rand -hex 16`";
+        match self.encrypts && is_exposed {
+            true => Err(InternalError::new(ErrorKind::Configuration, text)),
+            false => Ok(()),
+        }
     }
 
     fn candidates(&self, root_address: &RootAddress) -> Result<Candidates, InternalError> {
@@ -283,13 +298,22 @@ impl RendezvousClient<'_> {
         connection: &mut Connection,
         root_address: &RootAddress,
     ) -> Result<BootstrapResult, InternalError> {
-        let BootstrapParams { rank, size, ambiguous, encrypts, .. } = *self.params;
+        let BootstrapParams { rank, size, ambiguous, encrypts, rejoins, .. } = *self.params;
         self.check_deadline()?;
         let reached_from = local_address(connection.socket()).ok().map(|address| address.ip());
         let (peer_info, mut listeners) =
             listeners::open(self.params, self.params.candidates(root_address)?, reached_from)?;
         connection.trust();
-        let request = JoinRequest { rank, size, peer_info, ambiguous, encrypts };
+        if rejoins {
+            // If rank 0's host has vanished, its replacement listens elsewhere.
+            let probes = TcpKeepalive::new()
+                .with_time(PROBE_INTERVAL)
+                .with_interval(PROBE_INTERVAL)
+                .with_retries(PROBES);
+            let enabled = connection.socket().set_tcp_keepalive(&probes);
+            enabled.map_err(|error| InternalError::system("setsockopt", error))?;
+        }
+        let request = JoinRequest { rank, size, peer_info, ambiguous, encrypts, rejoins };
         connection.send(&encode(&RendezvousRequest::Join(request)), None);
         loop {
             match self.receive(connection)?.and_then(|frame| decode(&frame)) {
@@ -308,6 +332,7 @@ impl RendezvousClient<'_> {
                     if peer_infos.len() == size =>
                 {
                     connection.reset_on_close();
+                    self.params.check_secrecy(&peer_infos)?;
                     listeners::narrow(&mut peer_infos, rank, &mut listeners);
                     let secret = self.secret.derive(&[b"roster", &salt]);
                     return Ok(BootstrapResult { rank, peer_infos, secret, encrypts, listeners });

@@ -45,8 +45,14 @@ pub(crate) fn meet(scenario: &mut SimScenario) -> bool {
             Arrival::Join => {
                 let mut peer_info = PeerInfo::default();
                 peer_info.pid = rank as u32;
-                let request =
-                    JoinRequest { rank, size, peer_info, ambiguous: false, encrypts: false };
+                let request = JoinRequest {
+                    rank,
+                    size,
+                    peer_info,
+                    ambiguous: false,
+                    encrypts: false,
+                    rejoins: false,
+                };
                 roster.handle(rank, RendezvousRequest::Join(request));
                 roster.report_progress(0);
             }

@@ -195,6 +195,20 @@ static void a_config_asks_for_a_network(void) {
 
 static int grow_ids[2];
 
+/* Its newcomer never comes. */
+static void abort_a_grow(ncclComm_t parent) {
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  ncclComm_t polled, child;
+  config.blocking = 0;
+  OK(ncclCommSplit(parent, 0, 0, &polled, &config));
+  if (rank == 0) OK(ncclCommGetUniqueId(polled, &id));
+  CHECK(ncclCommGrow(polled, 3, rank == 0 ? &id : NULL, -1, &child, NULL) == ncclInProgress);
+  OK(ncclCommAbort(child));
+  OK(settle(polled));
+  check_members(polled, rank, 2, 1);
+  OK(ncclCommDestroy(polled));
+}
+
 /* Rank 2 joins the other two, on another host, and all encrypt. */
 static void an_encrypted_job_grows_and_is_suspended(void) {
   ncclEncryptionConfig_t encryption = NCCL_ENCRYPTION_CONFIG_INITIALIZER;
@@ -213,6 +227,7 @@ static void an_encrypted_job_grows_and_is_suspended(void) {
     OK(ncclCommGrow(NULL, 3, &id, rank, &grown, NULL));
   } else {
     OK(ncclCommInitRank(&parent, 2, id, rank));
+    abort_a_grow(parent);
     if (rank == 1) OK(ncclCommGetUniqueId(parent, &id));
     if (rank == 1) CHECK(write(grow_ids[1], &id, sizeof id) == sizeof id);
     OK(ncclCommGrow(parent, 3, rank == 1 ? &id : NULL, -1, &grown, NULL));
