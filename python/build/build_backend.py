@@ -38,12 +38,14 @@ Settings = Mapping[str, Any] | None
 
 
 def add_binaries(settings: Settings) -> None:
-    """They are built with the same profile as the extension."""
+    """They are built with the same profile and target as the extension."""
     parser = argparse.ArgumentParser()
     parser.add_argument("--profile", default="release")
-    profile = parser.parse_known_args(maturin.get_maturin_pep517_args(settings))[0].profile
+    parser.add_argument("--target")
+    options = vars(parser.parse_known_args(maturin.get_maturin_pep517_args(settings))[0])
     # Without the extension, dependencies get other features and maturin compiles them again.
-    command = ["cargo", "build", "--workspace", "--locked", f"--profile={profile}"]
+    command = ["cargo", "build", "--workspace", "--locked"]
+    command += [f"--{name}={value}" for name, value in options.items() if value]
     command.append("--message-format=json-render-diagnostics")
     variables = os.environ | {"PYO3_PYTHON": sys.executable, "PYO3_BUILD_EXTENSION_MODULE": "1"}
     messages = subprocess.check_output(command, env=variables, text=True).splitlines()

@@ -58,6 +58,7 @@ mod settings;
 mod shared_buffer;
 mod shrink;
 mod split;
+mod survey;
 mod suspend;
 mod tcp_threads;
 mod timeouts;

@@ -8,6 +8,7 @@ mod run;
 mod status;
 mod stderr;
 mod switch;
+mod timing;
 mod units;
 
 use std::process::ExitCode;
@@ -31,7 +32,7 @@ enum Command {
     Bench(bench::Arguments),
     /// Show your running jobs on this host, and who is waiting for whom
     Status(status::Arguments),
-    /// Check this host, and under a launcher the links between ranks
+    /// Check this host, and under a launcher the job's links and collectives
     Doctor(doctor::Arguments),
     /// Sum other jobs' all-reduces on this host
     Switch(switch::Arguments),

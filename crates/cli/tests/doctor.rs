@@ -225,6 +225,46 @@ fn under_a_launcher_rank_0_reports_for_all_and_links_are_measured() {
         ["latency_us", "bandwidth"].iter().all(|&field| link[field].as_f64() > Some(0.0))
     };
     assert!(links.iter().all(positive), "{links:?}");
+    report.expect("ok", "collective", "every collective on host memory gave the right result");
+    let timed = report.0["collectives"].as_array().unwrap();
+    assert_eq!(timed.len(), 8);
+    assert!(timed.iter().all(|row| row["bound_us"].as_f64() > Some(0.0)), "{timed:?}");
+}
+
+#[test]
+fn a_network_that_changes_data_is_an_error_on_every_nic() {
+    let plugin = test_plugin::build("VERSION=12 DEVICES=3");
+    let report = DoctorJson::of(&format!(
+        "NCCL_NET_PLUGIN={plugin} PLUGIN_DAMAGING=1 $A run -n 4 -- \
+         sh -c 'NCCL_HOSTID=$((RANK / 2)) exec $A doctor --json'"
+    ));
+    let damaged = |link: &&Value| link["damaged"] == true;
+    let links = report.0["links"].as_array().unwrap().iter().filter(damaged);
+    assert_eq!(
+        links.map(|link| &link["ranks"]).collect::<Vec<_>>(),
+        [&json!([0, 2]), &json!([1, 3])]
+    );
+    report.expect("error", "links", "the plugin link between them changed the data");
+    report.expect("error", "collective", "on host memory gave a wrong result");
+}
+
+#[test]
+fn the_report_file_has_every_rank_and_no_key_that_a_plugin_prints() {
+    let folder = tempfile::tempdir().unwrap();
+    let (library, file) = (folder.path().join("plugin.so"), folder.path().join("report.json"));
+    let line = format!(
+        "echo '__attribute__((constructor)) void load(void) {{
+             if (getenv(\"NCCL_SOCKET_IFNAME\")) {{ dprintf(2, \"no hunter2 here\"); _exit(3); }} }}' |
+         cc -shared -fPIC -include stdio.h -include stdlib.h -include unistd.h -x c -o {library:?} - &&
+         ALLRING_JOB_KEY=hunter2 NCCL_NET_PLUGIN={library:?} $A run -n 2 -- $A doctor --report {file:?}"
+    );
+    let output = shell(&line).output().unwrap();
+    let saved = std::fs::read_to_string(file).unwrap_or_else(|_| panic!("{output:?}"));
+    assert!(!format!("{saved}{output:?}").contains("hunter2"), "{saved}");
+    let report = DoctorJson(serde_json::from_str(&saved).unwrap());
+    report.expect("error", "plugin", "no (hidden) here");
+    assert_eq!(report.expect("ok", "cpu", "Linux")["ranks"], json!([0, 1]));
+    assert!(String::from_utf8_lossy(&output.stdout).contains("Something is broken"));
 }
 
 #[test]
@@ -247,8 +287,10 @@ fn a_host_on_a_slow_link_is_pointed_out() {
     let network = Network::new(4);
     let start = |(rank, host): (usize, &Namespace)| {
         limit_rate(host, if rank == 2 { "10mbit" } else { "200mbit" });
+        // Only a sysfs that is mounted in the namespace shows the speed of its interfaces.
         let mut command = shell(&format!(
-            "RANK={rank} WORLD_SIZE=4 NCCL_HOSTID=node{rank} NCCL_COMM_ID={}:29500 ALLRING_JOB_KEY=key $A doctor --json",
+            "RANK={rank} WORLD_SIZE=4 NCCL_HOSTID=node{rank} NCCL_COMM_ID={}:29500 ALLRING_JOB_KEY=key \
+             unshare --mount sh -c 'mount -t sysfs sysfs /sys && exec $A doctor --json'",
             Network::address(0)
         ));
         host.admit(&mut command);
@@ -258,6 +300,7 @@ fn a_host_on_a_slow_link_is_pointed_out() {
     let outputs: Vec<_> = ranks.into_iter().map(|rank| rank.wait_with_output().unwrap()).collect();
     let report = DoctorJson::read(&outputs[0]);
     assert_eq!(report.expect("warning", "links", "all 3 of its tcp links")["ranks"], json!([2]));
+    report.expect("warning", "links", "of a rated 1.25 GB/s");
     assert_eq!(report.0["hosts"][2], "node2");
     report.expect("ok", "network", "would use eth0 (10.77.0.1");
     assert!(outputs[1..].iter().all(|output| output.status.success() && output.stdout.is_empty()));

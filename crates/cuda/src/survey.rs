@@ -1,13 +1,15 @@
-//! What CUDA this machine has, found without making a context or compiling anything.
+//! What CUDA this machine has, and what connects its GPUs.
 
 use std::ffi::CStr;
 
 use allring_base::InternalError;
+use allring_os::pci::{Location, SYSFS};
 use sys::CUdevice_attribute as Attribute;
 
 use crate::devices;
 pub use crate::driver::release as driver_version;
 use crate::driver::{cu, sys};
+use crate::gpu::{Gpu, GpuInfo};
 
 pub struct GpuFacts {
     pub name: String,
@@ -23,7 +25,7 @@ pub fn has_driver() -> bool {
     unsafe { sys::is_culib_present() }
 }
 
-/// The GPUs that this process sees, by ordinal.
+/// The GPUs that this process sees, by ordinal. It makes no context and compiles nothing.
 pub fn gpus() -> Result<Vec<GpuFacts>, InternalError> {
     let devices = devices::all()?;
     devices.iter().map(|&device| examine(device, &devices)).collect()
@@ -48,4 +50,26 @@ fn examine(device: sys::CUdevice, all: &[sys::CUdevice]) -> Result<GpuFacts, Int
     }
     let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
     Ok(GpuFacts { name, architecture: 10 * major + minor, memory_bytes, out_of_reach })
+}
+
+/// The name of what connects two GPUs of a host, and its rated GB/s each way.
+pub fn connection(gpu: &Gpu, peer: &GpuInfo) -> (&'static str, Option<f64>) {
+    if gpu.info.uuid == peer.uuid {
+        return ("same-gpu", None);
+    }
+    if devices::has_nvlink_to(gpu.device, peer.uuid) {
+        let architecture = examine(gpu.device, &[]).map_or(0, |facts| facts.architecture);
+        let rated = match architecture {
+            // Most V100s are in a mesh, where a pair may have one link.
+            70 => Some(25.0),
+            80 => Some(300.0),
+            90 => Some(450.0),
+            100..110 => Some(900.0),
+            _ => None,
+        };
+        return ("nvlink", rated);
+    }
+    let [own, theirs] = [gpu.info.address, peer.address]
+        .map(|address| Location::of_address(SYSFS.as_ref(), address)?.link_bandwidth());
+    ("pcie", own.zip(theirs).map(|(own, theirs)| own.min(theirs)))
 }

@@ -2,8 +2,8 @@
 //! take the cache's entries in turn, and one that finds its own in use goes without.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicUsize, fence};
 
 use allring::Communicator;
 use allring_os::BiasedMutex;
@@ -59,6 +59,8 @@ pub(crate) fn add(handle: NcclHandle, nccl_comm: &Arc<NcclComm>) {
 pub(crate) fn remove(handle: NcclHandle) {
     let entry = CacheEntry::of(handle);
     if entry.handle.compare_exchange(handle, REMOVED, SeqCst, SeqCst).is_ok() {
+        // Either this thread sees the lock free, or its holder sees the removal.
+        fence(SeqCst);
         entry.free_if_removed();
     }
 }

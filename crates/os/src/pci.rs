@@ -67,6 +67,12 @@ impl Location {
         Some(Self { path: path.into(), switches, numa_node })
     }
 
+    /// In GB/s each way. It takes the highest signalling rate, since an idle device lowers that.
+    pub fn link_bandwidth(&self) -> Option<f64> {
+        let number = |name| attribute(&self.path, name)?.split(' ').next()?.parse::<f64>().ok();
+        Some(number("max_link_speed")? * number("current_link_width")? / 8.0)
+    }
+
     pub fn distance(&self, other: &Self) -> Distance {
         let shared = self.switches.iter().zip(&other.switches).take_while(|(a, b)| a == b).count();
         if self.path.with_extension("") == other.path.with_extension("") {

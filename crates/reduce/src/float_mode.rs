@@ -53,8 +53,8 @@ mod register {
     use std::arch::asm;
 
     pub(super) type ControlWord = u64;
-    /// FPCR's flush-to-zero and rounding bits.
-    pub(super) const UNWANTED: ControlWord = 0x1c0_0000;
+    /// FPCR's bits for another f16 format, default NaN, flush-to-zero, rounding and alternate handling.
+    pub(super) const UNWANTED: ControlWord = 0x7c0_0003;
 
     #[inline]
     pub(super) fn read() -> ControlWord {
@@ -70,15 +70,5 @@ mod register {
     }
 }
 
-/// Elsewhere the mode is left as it is.
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-mod register {
-    pub(super) type ControlWord = u32;
-    pub(super) const UNWANTED: ControlWord = 0;
-
-    pub(super) fn read() -> ControlWord {
-        0
-    }
-
-    pub(super) fn write(_: ControlWord) {}
-}
+compile_error!("allring supports x86-64 and AArch64");

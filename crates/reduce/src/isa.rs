@@ -14,13 +14,16 @@ pub(crate) enum IsaLevel {
     Avx2,
     #[cfg(target_arch = "x86_64")]
     Avx512,
+    #[cfg(target_arch = "aarch64")]
+    Neon,
 }
 
 impl InstructionSet {
     /// Every supported set, slowest first.
     pub fn available() -> Vec<Self> {
-        #[cfg_attr(not(target_arch = "x86_64"), allow(unused_mut))]
         let mut found = vec![Self(IsaLevel::Portable)];
+        #[cfg(target_arch = "aarch64")]
+        found.push(Self(IsaLevel::Neon));
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
             found.push(Self(IsaLevel::Avx2));
@@ -46,6 +49,8 @@ impl InstructionSet {
             IsaLevel::Avx2 => "AVX2",
             #[cfg(target_arch = "x86_64")]
             IsaLevel::Avx512 => "AVX-512",
+            #[cfg(target_arch = "aarch64")]
+            IsaLevel::Neon => "NEON",
         }
     }
 }
@@ -182,5 +187,51 @@ pub(crate) mod x86 {
         loops!(#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]);
         streaming!(__m512i, _mm512_stream_si512);
         f16_conversions!(2, __m256i, __m512, _mm512_cvtph_ps, _mm512_cvtps_ph);
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+pub(crate) mod arm {
+    use std::arch::aarch64::{float32x4_t, uint16x8_t};
+    use std::arch::asm;
+    use std::mem::transmute;
+
+    use super::{CombineLoop, Isa, SimdBatch, UnaryLoop, map};
+    use crate::arithmetic::Accumulate;
+
+    /// Every AArch64 processor has it. The intrinsics for f16 are newer than our oldest compiler.
+    pub(crate) struct Neon;
+
+    impl Isa for Neon {
+        loops!();
+
+        #[inline(always)]
+        unsafe fn widen_f16(stored: SimdBatch<u16>) -> SimdBatch<f32> {
+            // SAFETY: the arrays are plain bits of equal size, and the instructions touch only their registers.
+            unsafe {
+                let halves = transmute::<SimdBatch<u16>, [uint16x8_t; 4]>(stored);
+                let mut singles = transmute::<SimdBatch<f32>, [[float32x4_t; 2]; 4]>([0.0; _]);
+                for (half, [low, high]) in halves.into_iter().zip(&mut singles) {
+                    asm!("fcvtl {0:v}.4s, {2:v}.4h", "fcvtl2 {1:v}.4s, {2:v}.8h",
+                        out(vreg) *low, lateout(vreg) *high, in(vreg) half, options(pure, nomem, nostack));
+                }
+                transmute(singles)
+            }
+        }
+
+        #[inline(always)]
+        unsafe fn narrow_f16(wide: SimdBatch<f32>) -> SimdBatch<u16> {
+            // SAFETY: as above.
+            unsafe {
+                let singles =
+                    transmute::<SimdBatch<f32>, [[float32x4_t; 2]; 4]>(map(wide, f32::canonical));
+                let mut halves = transmute::<SimdBatch<u16>, [uint16x8_t; 4]>([0; _]);
+                for ([low, high], half) in singles.into_iter().zip(&mut halves) {
+                    asm!("fcvtn {0:v}.4h, {1:v}.4s", "fcvtn2 {0:v}.8h, {2:v}.4s",
+                        out(vreg) *half, in(vreg) low, in(vreg) high, options(pure, nomem, nostack));
+                }
+                transmute(halves)
+            }
+        }
     }
 }

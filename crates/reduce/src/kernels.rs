@@ -279,5 +279,7 @@ pub(crate) fn lookup(
         IsaLevel::Avx2 => for_isa::<crate::isa::x86::Avx2>(data_type, operator),
         #[cfg(target_arch = "x86_64")]
         IsaLevel::Avx512 => for_isa::<crate::isa::x86::Avx512>(data_type, operator),
+        #[cfg(target_arch = "aarch64")]
+        IsaLevel::Neon => for_isa::<crate::isa::arm::Neon>(data_type, operator),
     }
 }

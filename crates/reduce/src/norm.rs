@@ -178,6 +178,8 @@ pub unsafe fn rms_norm(
             IsaLevel::Avx2 => with_isa::<crate::isa::x86::Avx2>(data_type, data, rows, norm),
             #[cfg(target_arch = "x86_64")]
             IsaLevel::Avx512 => with_isa::<crate::isa::x86::Avx512>(data_type, data, rows, norm),
+            #[cfg(target_arch = "aarch64")]
+            IsaLevel::Neon => with_isa::<crate::isa::arm::Neon>(data_type, data, rows, norm),
         }
     }
 }

@@ -16,6 +16,11 @@ pub fn prefetch(_line: *const u8) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_line.cast());
     }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch of any address changes nothing.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) _line, options(nostack, preserves_flags, readonly));
+    }
 }
 
 /// Asks for a cache line that is about to be written, at any address.
@@ -25,6 +30,11 @@ pub fn prefetch_for_write(_line: *const u8) {
     // SAFETY: a prefetch changes nothing, and processors that lack this one ignore it.
     unsafe {
         std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, preserves_flags, readonly));
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch of any address changes nothing.
+    unsafe {
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) _line, options(nostack, preserves_flags, readonly));
     }
 }
 
@@ -95,6 +105,8 @@ pub(crate) unsafe fn copy_unfenced(from: *const u8, to: *mut u8, bytes: usize) {
     }
 }
 
+/// Arm's server cores bypass the cache by themselves when they see whole lines being written.
+///
 /// # Safety
 /// As for `copy_nonoverlapping`.
 #[cfg(not(target_arch = "x86_64"))]

@@ -89,21 +89,28 @@ fn every_bit_pattern_of_the_small_floats_matches() {
     }
 }
 
-#[test]
-#[cfg(target_arch = "x86_64")]
-fn subnormals_survive_a_thread_that_flushes_them() {
-    let swap_mode = |mut mode: u32| {
-        let new = mode;
-        // SAFETY: this test does no float arithmetic of its own while the mode is changed.
-        unsafe {
-            std::arch::asm!("stmxcsr [{}]", "ldmxcsr [{}]", in(reg) &raw mut mode, in(reg) &raw const new)
-        };
-        mode
+/// Sets the thread's floating-point mode, and returns the old one.
+fn swap_mode(new: u32) -> u32 {
+    let mut old = 0;
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the caller does no float arithmetic of its own while the mode is changed.
+    unsafe {
+        std::arch::asm!("stmxcsr [{}]", "ldmxcsr [{}]", in(reg) &raw mut old, in(reg) &raw const new)
     };
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: as above.
+    unsafe {
+        std::arch::asm!("mrs {0:x}, fpcr", "msr fpcr, {1}", inout(reg) old, in(reg) u64::from(new))
+    };
+    old
+}
+
+#[test]
+fn subnormals_survive_a_thread_that_flushes_them() {
     let reducer =
         Reducer::new(InstructionSet::best(), DataType::F32, Operator::Sum, 2, [0; 8]).unwrap();
     let tiny = 3u32.to_ne_bytes().to_vec();
-    let flushing = 0x9fc0;
+    let flushing = if cfg!(target_arch = "x86_64") { 0x9fc0 } else { 1 << 24 };
     let normal = swap_mode(flushing);
     let sum = reduce(reducer, &[tiny.clone(), tiny], Encoding::Element, 0, [false; 2]);
     assert_eq!(swap_mode(normal) & !0x3f, flushing, "the caller's mode is put back");

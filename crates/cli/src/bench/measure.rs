@@ -1,10 +1,8 @@
 //! Times and checks one size.
 
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use allring::{Algorithm, Communicator, DataType, Op};
-use allring_base::variables;
-use allring_cuda::toolkit::Stream;
 use allring_testkit::{
     Case, CheckedCall, Collective, Data, Failure, Keyword, Operator, Reduction, Rng, TestDevice,
     count_wrong,
@@ -12,6 +10,7 @@ use allring_testkit::{
 
 use super::arguments::{Arguments, operator_name, type_name};
 use super::report::{BenchRow, Timing};
+use crate::timing::{Timer, bus_factor, checkable_data, shared_rng};
 
 /// About how many buffers of the largest size a rank holds while it checks.
 pub(super) const COPIES: usize = 7;
@@ -26,6 +25,7 @@ pub(super) struct Bench<'a> {
     comm: &'a Communicator,
     device: &'a TestDevice,
     arguments: &'a Arguments,
+    timer: Timer<'a>,
     data: Data,
     rng: Rng,
 }
@@ -36,19 +36,14 @@ impl<'a> Bench<'a> {
         device: &'a TestDevice,
         arguments: &'a Arguments,
     ) -> Result<Self, Failure> {
-        let mut seed = [SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64];
-        comm.broadcast(&mut seed, 0)?;
-        // Without the deterministic reduction order, only exact arithmetic has one right answer.
-        let ring = variables::ALGO.read(Algorithm::from_name)? == Some(Algorithm::Ring);
-        let relaxed =
-            variables::REPRODUCIBLE.read(allring_base::variables::parse_switch)? == Some(false);
-        let data = if ring || relaxed { Data::Exact } else { Data::Ordinary };
+        let Arguments { graph, rewrite, .. } = *arguments;
+        let (timer, rng) = (Timer { comm, device, graph, rewrite }, shared_rng(comm)?);
         let (start, mut warmed_up) = (Instant::now(), [u8::from(arguments.iters.is_some())]);
         while warmed_up == [0] {
             warmed_up = [u8::from(start.elapsed() >= WARM_UP_TIME)];
             comm.all_reduce(&mut warmed_up, Op::Max)?;
         }
-        Ok(Self { comm, device, arguments, data, rng: Rng::new(seed[0]) })
+        Ok(Self { comm, device, arguments, timer, data: checkable_data()?, rng })
     }
 
     pub(super) fn measure(
@@ -87,9 +82,9 @@ impl<'a> Bench<'a> {
         size: usize,
     ) -> Result<(Timing, Option<Algorithm>), Failure> {
         let mut checked_call = CheckedCall::unchecked(case, self.comm.rank(), self.device)?;
-        self.batch(&mut checked_call, self.arguments.warmup)?;
+        self.timer.batch(&mut checked_call, self.arguments.warmup)?;
         let seconds = match self.arguments.iters {
-            Some(calls) => self.batch(&mut checked_call, calls)? / f64::from(calls),
+            Some(calls) => self.timer.batch(&mut checked_call, calls)? / f64::from(calls),
             None => self.median_time(&mut checked_call)?,
         };
         let algorithm = self.comm.run(checked_call.call())?.algorithm;
@@ -100,7 +95,7 @@ impl<'a> Bench<'a> {
         let mut wrong = [0u64];
         for _ in 0..self.arguments.check {
             let case = Case { seed: self.rng.bits(), ..case };
-            let run = |call: &mut CheckedCall<'_>| self.batch(call, 1).map(drop);
+            let run = |call: &mut CheckedCall<'_>| self.timer.batch(call, 1).map(drop);
             wrong[0] += count_wrong(case, self.comm, self.device, run)? as u64;
         }
         self.comm.all_reduce(&mut wrong, Op::Sum)?;
@@ -112,57 +107,13 @@ impl<'a> Bench<'a> {
 
     fn median_time(&self, checked_call: &mut CheckedCall<'_>) -> Result<f64, Failure> {
         let mut calls = 1;
-        while self.batch(checked_call, calls)? < BATCH_TIME.as_secs_f64() {
+        while self.timer.batch(checked_call, calls)? < BATCH_TIME.as_secs_f64() {
             calls *= 2;
         }
-        let mut times =
-            (0..BATCHES).map(|_| self.batch(checked_call, calls)).collect::<Result<Vec<_>, _>>()?;
+        let mut times = (0..BATCHES)
+            .map(|_| self.timer.batch(checked_call, calls))
+            .collect::<Result<Vec<_>, _>>()?;
         times.sort_by(f64::total_cmp);
         Ok(times[BATCHES / 2] / f64::from(calls))
-    }
-
-    /// The seconds that the slowest rank takes for `calls` calls, back to back.
-    fn batch(&self, checked_call: &mut CheckedCall<'_>, calls: u32) -> Result<f64, Failure> {
-        let mut rewriting = Duration::ZERO;
-        let mut enqueue = || -> Result<(), Failure> {
-            for _ in 0..calls {
-                if self.arguments.rewrite {
-                    let start = Instant::now();
-                    checked_call.rewrite_input()?;
-                    rewriting += start.elapsed();
-                }
-                self.comm.run(checked_call.call())?;
-            }
-            Ok(())
-        };
-        let stream = self.device.stream();
-        let graph = stream
-            .filter(|_| self.arguments.graph)
-            .map(|stream| stream.capture(&mut enqueue))
-            .transpose()?;
-        stream.map(Stream::synchronize).transpose()?;
-        self.comm.barrier()?;
-        let start = Instant::now();
-        match stream.zip(graph.as_ref()) {
-            // SAFETY: the buffers and the communicator outlive the wait below.
-            Some((stream, graph)) => unsafe { stream.replay(graph) }?,
-            None => enqueue()?,
-        }
-        // The driver notices the end sooner than polling does.
-        stream.map(Stream::synchronize).transpose()?;
-        self.device.finish(self.comm)?;
-        let mut seconds = [(start.elapsed() - rewriting).as_secs_f64()];
-        self.comm.all_reduce(&mut seconds, Op::Max)?;
-        Ok(seconds[0])
-    }
-}
-
-/// Bus bandwidth over algorithm bandwidth, as nccl-tests defines it.
-fn bus_factor(collective: Collective, ranks: usize) -> f64 {
-    let others = (ranks - 1) as f64 / ranks as f64;
-    match collective {
-        Collective::AllReduce => 2.0 * others,
-        Collective::Broadcast | Collective::Reduce => 1.0,
-        _ => others,
     }
 }

@@ -10,7 +10,9 @@ const CHECK: &str = "cpu";
 pub(super) fn examine() -> Vec<Finding> {
     let (set, cores) = (InstructionSet::best().name(), allowed_cores().len());
     let architecture = std::env::consts::ARCH;
-    let message = format!("{architecture}, {set} reductions, {cores} core(s) allowed");
+    let kernel = rustix::system::uname().release().to_string_lossy().into_owned();
+    let message =
+        format!("Linux {kernel} on {architecture}, {set} reductions, {cores} core(s) allowed");
     let mut findings = vec![if cfg!(target_arch = "x86_64")
         && InstructionSet::available().len() == 1
     {

@@ -2,6 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
+/// The advice for a call that fails or gives a wrong result.
+pub(super) const FIND_THE_PATH: &str = "Please report this, with the file that --report writes. To find the path at \
+    fault, try NCCL_P2P_DISABLE=1, NCCL_NET_GDR_LEVEL=LOC and NCCL_NET=Socket in turn.";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum Severity {

@@ -1,22 +1,19 @@
 //! Under a launcher: the ranks form a communicator, check the job as a whole, and rank 0 reports for all.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
-use allring::{Call, Communicator, DataType, Launch, Op, Options};
+use allring::{Communicator, Launch, Op, Options};
 use allring_os::affinity::allowed_cores;
-use allring_testkit::{Failure, TestDevice};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use allring_testkit::Failure;
 
+use super::exchange::{Recipients, collect, group_equal, with_keepalive_calls};
 use super::finding::{Finding, Severity, reason};
-use super::report::DoctorReport;
-use super::variables::host_label;
-use super::{cpu, links, paths};
+use super::report::{DoctorReport, Output};
+use super::variables::{hide_secrets, host_label};
+use super::{cpu, paths, traffic};
 use crate::stderr::print_error;
 
 const CHECK: &str = "job";
-const POLL: Duration = Duration::from_millis(20);
 
 /// `own` is what this rank has found out about itself. Returns whether nothing is broken.
 pub(super) fn examine(
@@ -24,18 +21,18 @@ pub(super) fn examine(
     own: Vec<Finding>,
     examine_host: impl FnOnce() -> Vec<Finding> + Send,
     timeout: Duration,
-    json: bool,
+    output: &Output,
 ) -> Result<bool, Failure> {
     let mut report = DoctorReport::new(own);
-    let joined = Communicator::from_env_with(&Options::new().timeout(timeout).blocking(true));
-    let examined = joined.map_err(Failure::from).and_then(|comm| {
-        examine_together(&comm, &mut report, examine_host)?;
+    let options = Options::new().timeout(timeout).blocking(true).hold_failed_streams(false);
+    let examined = Communicator::from_env_with(&options).map_err(Failure::from).and_then(|comm| {
+        examine_together(&comm, launch, &options, &mut report, examine_host)?;
         Ok(comm)
     });
     match examined {
         // No rank ends before the report is out, since a launcher would then kill rank 0.
         Ok(comm) => {
-            let mut healthy = [u8::from(launch.rank != 0 || report.print(json)?)];
+            let mut healthy = [u8::from(launch.rank != 0 || report.write(output)?)];
             comm.all_reduce(&mut healthy, Op::Min)?;
             Ok(healthy == [1])
         }
@@ -44,9 +41,10 @@ pub(super) fn examine(
                           with the same settings, and reach each other on any TCP port.";
             report.findings.push(Finding::error(CHECK, reason(&failure), advice));
             if launch.rank == 0 {
-                return Ok(report.print(json)?);
+                return report.write(output);
             }
             // Rank 0 cannot be told.
+            hide_secrets(&mut report.findings);
             let error = report.findings.iter().find(|finding| finding.level == Severity::Error);
             if let Some(Finding { message, advice: Some(advice), .. }) = error {
                 print_error(format_args!(
@@ -62,6 +60,8 @@ pub(super) fn examine(
 
 fn examine_together(
     comm: &Communicator,
+    launch: Launch,
+    options: &Options,
     report: &mut DoctorReport,
     examine_host: impl FnOnce() -> Vec<Finding> + Send,
 ) -> Result<(), Failure> {
@@ -70,19 +70,30 @@ fn examine_together(
     let places = collect(comm, &(host_label(), network), Recipients::AllRanks)?;
     let hosts = group_equal(&places);
     report.hosts = places.into_iter().map(|place| place.0).collect();
+    let met = format!("{} rank(s) on {} host(s) met", comm.size(), hosts.len());
+    let mut together = vec![Finding::ok(CHECK, met)];
 
-    // Integers have one right sum, whatever the variables say.
-    paths::check_all_reduce(comm, &TestDevice::Host, DataType::I32)?;
-    let ranks = format!("{} rank(s) on {} host(s)", comm.size(), hosts.len());
-    let mut together = vec![Finding::ok(CHECK, format!("{ranks} met, and {}", paths::WORKS))];
-    report.links = links::measure(comm, &hosts)?;
-    together.extend(links::diagnose(&report.links));
+    let place = hosts.iter().find_map(|ranks| ranks.iter().position(|&rank| rank == comm.rank()));
+    let about_host =
+        with_keepalive_calls(comm, || if place == Some(0) { examine_host() } else { Vec::new() })?;
+    report.findings.extend(about_host);
+
+    let index = launch.local_rank.or(place).unwrap_or(0);
+    let gpu = choose_gpu(comm, index, &report.findings, &mut together)?;
+    for gpu in [None].into_iter().chain(gpu.map(Some)) {
+        match with_keepalive_calls(comm, || traffic::examine(options, gpu, &hosts))? {
+            Ok(traffic) => {
+                together.extend(traffic.findings);
+                report.collectives.extend(traffic.collectives);
+                *if gpu.is_some() { &mut report.cuda_links } else { &mut report.links } =
+                    traffic.links;
+            }
+            Err(failure) => report.findings.push(failure),
+        }
+    }
     report.findings.extend(paths::fallbacks());
 
-    let is_first_of_host = hosts.iter().any(|ranks| ranks[0] == comm.rank());
-    let about_host =
-        with_keepalive_calls(comm, || if is_first_of_host { examine_host() } else { Vec::new() })?;
-    report.findings.extend(about_host);
+    hide_secrets(&mut report.findings);
     let all = collect(comm, &(report.findings.clone(), allowed_cores()), Recipients::Root)?;
     if comm.rank() == 0 {
         let oversubscription = |ranks: &Vec<usize>| {
@@ -101,16 +112,30 @@ fn examine_together(
     Ok(())
 }
 
-/// The indices of each set of equal values, in order of first appearance.
-fn group_equal<T: Eq + std::hash::Hash>(values: impl IntoIterator<Item = T>) -> Vec<Vec<usize>> {
-    let mut groups: HashMap<T, Vec<usize>> = HashMap::new();
-    values
-        .into_iter()
-        .zip(0..)
-        .for_each(|(value, index)| groups.entry(value).or_default().push(index));
-    let mut groups: Vec<_> = groups.into_values().collect();
-    groups.sort_unstable();
-    groups
+/// The GPU of the rank that is number `index` on its host, if all ranks have one. The driver is left alone unless it has
+/// passed its probe on every host, since it could hang this process.
+fn choose_gpu(
+    comm: &Communicator,
+    index: usize,
+    own: &[Finding],
+    together: &mut Vec<Finding>,
+) -> Result<Option<usize>, Failure> {
+    let is_gpu_error = |finding: &Finding| {
+        finding.level == Severity::Error && ["gpu", "cuda"].contains(&&*finding.check)
+    };
+    let mut broken = [u8::from(own.iter().any(is_gpu_error))];
+    comm.all_reduce(&mut broken, Op::Max)?;
+    let count = if broken == [0] { allring_cuda::device_count().unwrap_or(0) } else { 0 };
+    let counts = collect(comm, &count, Recipients::AllRanks)?;
+    let without: Vec<_> = (0..comm.size()).filter(|&rank| counts[rank] == 0).collect();
+    if (1..comm.size()).contains(&without.len()) {
+        let message =
+            "no GPU is visible, though other ranks have one, so CUDA memory was not checked";
+        let advice =
+            "Give every rank a GPU, or set CUDA_VISIBLE_DEVICES=-1 for a job that uses none.";
+        together.push(Finding::warning(CHECK, message, advice).about(&without[..]));
+    }
+    Ok(without.is_empty().then(|| index % count))
 }
 
 /// Makes one finding of those that differ only in their ranks.
@@ -123,48 +148,4 @@ fn merge(findings: Vec<Finding>) -> Vec<Finding> {
         findings[group[0]].clone().about(ranks)
     };
     groups.into_iter().map(merged).collect()
-}
-
-/// Keeps making calls until every rank's `work` is done, so that a slow check is not taken for a late rank.
-fn with_keepalive_calls<T: Send>(
-    comm: &Communicator,
-    work: impl FnOnce() -> T + Send,
-) -> Result<T, Failure> {
-    std::thread::scope(|threads| {
-        let worker = std::thread::Builder::new().spawn_scoped(threads, work)?;
-        let mut done = [0];
-        while done == [0] {
-            std::thread::sleep(POLL);
-            done = [u8::from(worker.is_finished())];
-            comm.all_reduce(&mut done, Op::Min)?;
-        }
-        Ok(worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-    })
-}
-
-#[derive(PartialEq)]
-enum Recipients {
-    AllRanks,
-    /// Rank 0. The others get nothing.
-    Root,
-}
-
-/// Every rank's value. They travel as JSON, padded with spaces to one length.
-fn collect<T: Serialize + DeserializeOwned>(
-    comm: &Communicator,
-    own: &T,
-    recipients: Recipients,
-) -> Result<Vec<T>, Failure> {
-    let mut own = serde_json::to_vec(own)?;
-    let mut longest = [own.len() as u64];
-    comm.all_reduce(&mut longest, Op::Max)?;
-    own.resize(longest[0] as usize, b' ');
-    let parts =
-        if recipients == Recipients::AllRanks || comm.rank() == 0 { comm.size() } else { 0 };
-    let mut all = vec![0u8; parts * own.len()];
-    comm.run(match recipients {
-        Recipients::AllRanks => Call::all_gather((&own, &mut all)),
-        Recipients::Root => Call::gather((&own, &mut all), 0),
-    })?;
-    Ok(all.chunks(own.len()).map(serde_json::from_slice).collect::<Result<_, _>>()?)
 }

@@ -1,6 +1,8 @@
 //! `allring doctor`: finds what would break or slow a job, and says what to do about it.
 
+mod collectives;
 mod cpu;
+mod exchange;
 mod finding;
 mod gpus;
 mod interfaces;
@@ -12,6 +14,7 @@ mod probe;
 mod probe_child;
 mod rdma;
 mod report;
+mod traffic;
 mod variables;
 
 use std::process::ExitCode;
@@ -21,15 +24,14 @@ use allring::Launch;
 use allring_testkit::Failure;
 use finding::Finding;
 use probe::Probe;
-use report::DoctorReport;
+use report::{DoctorReport, Output};
 use variables::Variables;
 
 #[derive(clap::Args)]
 #[command(after_help = "The exit status is 1 if anything is broken. Warnings leave it 0.")]
 pub(crate) struct Arguments {
-    /// Print one JSON document
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    output: Output,
     /// Deadline for each check, and for a launcher's ranks to meet
     #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..))]
     timeout: u32,
@@ -59,10 +61,10 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode, Failure> {
         interfaces::examine().into_iter().chain(rdma::devices()).chain(probed).collect()
     };
     let healthy = match launch {
-        Some(launch) => job::examine(launch, findings, examine_host, timeout, arguments.json)?,
+        Some(launch) => job::examine(launch, findings, examine_host, timeout, &arguments.output)?,
         None => {
             findings.extend(examine_host());
-            DoctorReport::new(findings).print(arguments.json)?
+            DoctorReport::new(findings).write(&arguments.output)?
         }
     };
     Ok(if healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })

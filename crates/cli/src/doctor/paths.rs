@@ -14,19 +14,17 @@ use super::finding::{Finding, reason};
 
 /// One takes the path of short messages, and the other is sent in pieces.
 const COUNTS: [usize; 2] = [3, 250_001];
-/// The oracle works out every rank's input, so a large job gets shorter ones.
-const MAX_ELEMENTS: usize = 1 << 23;
 
-pub(super) const WORKS: &str = "an all-reduce gave the right result";
+const WORKS: &str = "an all-reduce gave the right result";
 
 /// Returns the outcome of the last call.
-pub(super) fn check_all_reduce(
+fn check_all_reduce(
     comm: &Communicator,
     device: &TestDevice,
     data_type: DataType,
 ) -> Result<Outcome, Failure> {
     let mut outcome = Outcome::default();
-    for count in COUNTS.map(|count| count.min(MAX_ELEMENTS / comm.size())) {
+    for count in COUNTS {
         let mut case = Case::new(Collective::AllReduce, comm.size(), count, count as u64);
         case.reduction.data_type = data_type;
         outcome = CheckedCall::new(case, comm.rank(), device, 0)?.run(comm)?;

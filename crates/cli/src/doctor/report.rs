@@ -1,16 +1,30 @@
 //! The doctor's output, as text or JSON.
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 
 use allring_base::logging::printable;
+use allring_testkit::Failure;
 use serde::Serialize;
 
+use super::collectives::CollectiveMeasurement;
 use super::finding::{Finding, Severity};
 use super::links::LinkMeasurement;
+use super::variables::{hide_secrets, host_label};
 
 /// Raised only by a change that an existing reader could misread. New fields may appear without it.
 const FORMAT_VERSION: u32 = 1;
 const RANKS_NAMED: usize = 4;
+
+#[derive(clap::Args)]
+pub(super) struct Output {
+    /// Print one JSON document
+    #[arg(long)]
+    json: bool,
+    /// Also write that JSON to a file, to attach to a bug report. It holds no keys
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+}
 
 #[derive(Serialize)]
 pub(super) struct DoctorReport {
@@ -21,22 +35,29 @@ pub(super) struct DoctorReport {
     pub hosts: Vec<String>,
     pub findings: Vec<Finding>,
     pub links: Vec<LinkMeasurement>,
+    pub cuda_links: Vec<LinkMeasurement>,
+    pub collectives: Vec<CollectiveMeasurement>,
 }
 
 impl DoctorReport {
     pub(super) fn new(findings: Vec<Finding>) -> Self {
         let (version, allring) = (FORMAT_VERSION, env!("CARGO_PKG_VERSION"));
-        let (hosts, links) = (vec![super::variables::host_label()], Vec::new());
-        Self { version, allring, healthy: true, hosts, findings, links }
+        let (hosts, (links, cuda_links, collectives)) = (vec![host_label()], Default::default());
+        Self { version, allring, healthy: true, hosts, findings, links, cuda_links, collectives }
     }
 
     /// Returns whether nothing is broken.
-    pub(super) fn print(mut self, json: bool) -> io::Result<bool> {
+    pub(super) fn write(mut self, output: &Output) -> Result<bool, Failure> {
+        hide_secrets(&mut self.findings);
         self.healthy = self.count(Severity::Error) == 0;
-        let mut out = io::stdout().lock();
-        match json {
-            true => writeln!(out, "{}", serde_json::to_string_pretty(&self)?)?,
-            false => self.write_text(&mut out)?,
+        let json = serde_json::to_string_pretty(&self)? + "\n";
+        match output.json {
+            true => io::stdout().write_all(json.as_bytes())?,
+            false => self.write_text(&mut io::stdout().lock())?,
+        }
+        if let Some(file) = &output.report {
+            std::fs::write(file, json)
+                .map_err(|error| format!("cannot write {}: {error}", file.display()))?;
         }
         Ok(self.healthy)
     }

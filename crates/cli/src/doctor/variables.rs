@@ -168,6 +168,19 @@ impl Variables {
     }
 }
 
+/// A failure may quote a driver's or a plugin's own words, and those may hold this process's keys.
+pub(super) fn hide_secrets(findings: &mut [Finding]) {
+    /// A shorter key would be found in ordinary words.
+    const MIN_LEN: usize = 5;
+    let secrets = variables::ALL.iter().filter(|variable| variable.is_secret);
+    let keys = secrets.filter_map(|variable| variable.text().ok().flatten());
+    for key in keys.filter(|key| key.len() >= MIN_LEN) {
+        for finding in findings.iter_mut().filter(|finding| finding.level != Severity::Ok) {
+            finding.message = finding.message.replace(&key, "(hidden)");
+        }
+    }
+}
+
 /// What this host is called in reports.
 pub(super) fn host_label() -> String {
     let chosen = variables::HOSTID.text().ok().flatten();

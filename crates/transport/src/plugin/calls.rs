@@ -4,6 +4,8 @@ use std::ffi::{c_int, c_void};
 use std::ops::RangeInclusive;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr::null_mut;
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::fence;
 use std::{fmt, io};
 
 use allring_os::pci::Location;
@@ -357,6 +359,8 @@ impl PluginApi {
         let (mut done, mut sizes) = (0, [-1; 8]);
         // SAFETY: the caller vouches for the request.
         check("test", unsafe { (self.test)(request, &mut done, sizes.as_mut_ptr()) })?;
+        // A plugin's thread may have signalled through a plain flag.
+        fence(Acquire);
         Ok((done != 0).then(|| Done { len: sizes[0].try_into().ok() }))
     }
 }

@@ -3,6 +3,8 @@
 use std::io;
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::fence;
 
 use allring_plan::WINDOW;
 
@@ -94,6 +96,8 @@ impl Receiver {
     }
 
     pub(super) fn release(&mut self) {
+        // The slot's loads must be done before the NIC may write it again.
+        fence(Release);
         let was_apart = self.separate_payload().is_some();
         self.payloads.iter_mut().filter(|_| was_apart).for_each(PayloadReceiver::release);
         self.released = self.done.min(self.released + 1);

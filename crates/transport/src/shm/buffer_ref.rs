@@ -265,7 +265,8 @@ impl BufferRefs {
             let read = unsafe { read_memory(pid, [(address, room, len), check]) };
             read.is_ok() && found == nonce && nonce != 0
         };
-        // Nothing but the nonce is read from a process that may be a stranger.
+        // Nothing but the nonce is read from a process that may be a stranger. The kernel may read it before the
+        // payload, so the caller must still `verify`.
         self.pid_is_verified = (self.pid_is_verified || read(0)) && read(len);
         self.pid_is_verified
     }

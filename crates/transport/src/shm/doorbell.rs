@@ -1,7 +1,7 @@
 //! The word of shared memory on which a rank sleeps until a peer wakes it.
 
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, fence};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -35,7 +35,8 @@ impl Doorbell {
 
     /// Says that this rank is about to sleep.
     pub(crate) fn arm(&self) -> WeakDoorbell {
-        self.word().store(1, SeqCst);
+        self.word().store(1, Relaxed);
+        fence(SeqCst);
         let offset = self.word.addr() - self.mapping.at(0).addr();
         WeakDoorbell { mapping: Arc::downgrade(&self.mapping), offset }
     }
@@ -50,7 +51,7 @@ impl Doorbell {
 #[inline]
 pub(super) fn ring(word: &AtomicU32) {
     if word.load(Relaxed) != 0 {
-        word.store(0, Relaxed);
+        word.store(0, Release);
         futex::wake_all(word);
     }
 }

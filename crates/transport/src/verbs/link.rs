@@ -4,6 +4,8 @@
 //! A connection does not tell that its other end has gone, so the socket stays open for that.
 
 use std::io;
+use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
 use allring_base::Signature;
@@ -317,6 +319,8 @@ impl Link for VerbsLink {
     }
 
     fn release(&mut self) {
+        // The NIC's doorbell orders only stores, and the slot's loads must be done before it is reused.
+        fence(Release);
         self.landing.landed += usize::from(std::mem::take(&mut self.is_visible));
         self.credits.release();
         self.drive(Self::post_writes);

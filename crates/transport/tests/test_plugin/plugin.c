@@ -17,6 +17,7 @@
 //
 // The variables PLUGIN_REFUSING and PLUGIN_LOSING list the digits of devices that cannot connect,
 // and that connect but deliver nothing. After PLUGIN_FLUSHES flushes, a flush does nothing.
+// With PLUGIN_DAMAGING, it changes a bit of every large message that it sends from host memory.
 
 #define _GNU_SOURCE
 #undef NDEBUG
@@ -343,6 +344,7 @@ static int isend(struct comm* comm, char* data, message_size size, int tag, stru
   assert(comm->sends);
   ENTER("isend");
   LOG(TRACE, "sending %zu bytes", (size_t)size);
+  if (size > 20000 && !region->on_the_way && getenv("PLUGIN_DAMAGING")) data[size / 2] ^= 0x40;
   return post(comm, data, size, region, request);
 }
 

@@ -1,14 +1,20 @@
 //! What was measured on one link.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(in crate::doctor) struct LinkMeasurement {
-    pub(super) ranks: [usize; 2],
-    pub(super) transport: &'static str,
-    pub(super) same_host: bool,
+    pub ranks: [usize; 2],
+    pub transport: String,
+    pub same_host: bool,
     /// Half a round trip.
-    pub(super) latency_us: f64,
+    pub latency_us: f64,
     /// In GB/s, in the slower direction.
-    pub(super) bandwidth: f64,
+    pub bandwidth: f64,
+    /// What the hardware says that it can carry.
+    pub rated_bandwidth: Option<f64>,
+    /// Whether any byte arrived changed.
+    pub damaged: bool,
+    #[serde(skip)]
+    pub on_gpus: bool,
 }

@@ -6,14 +6,23 @@ const MAX_ROUNDS: usize = 7;
 /// Pairs that are measured at the same time. No rank is in two.
 pub(super) type Round = Vec<[usize; 2]>;
 
-/// Pairs the ranks within each host round-robin, and then the hosts' first ranks, so that no two
-/// measurements share a network interface.
-pub(super) fn rounds(hosts: &[Vec<usize>]) -> Vec<Round> {
-    let mut rounds = vec![Round::new(); MAX_ROUNDS];
-    for ranks in hosts {
-        rounds.iter_mut().zip(round_robin(ranks)).for_each(|(round, pairs)| round.extend(pairs));
+pub(in crate::doctor) struct HostRanks {
+    pub all: Vec<usize>,
+    /// The first rank on each NIC.
+    pub on_nics: Vec<usize>,
+}
+
+/// Pairs the ranks within each host round-robin, and then the hosts' first NICs, their second, and so on. No two
+/// measurements share a NIC.
+pub(super) fn rounds(hosts: &[HostRanks]) -> Vec<Round> {
+    let rail = |nic| hosts.iter().filter_map(|host| host.on_nics.get(nic)).copied().collect();
+    let rails: Vec<Vec<_>> = (0..).map(rail).take_while(|rail: &Vec<_>| !rail.is_empty()).collect();
+    let mut rounds = vec![Round::new(); 2 * MAX_ROUNDS];
+    let within_hosts = hosts.iter().map(|host| (0, &host.all));
+    for (first, ranks) in within_hosts.chain(rails.iter().map(|rail| (MAX_ROUNDS, rail))) {
+        let own = rounds[first..].iter_mut().zip(round_robin(ranks));
+        own.for_each(|(round, pairs)| round.extend(pairs));
     }
-    rounds.extend(round_robin(&hosts.iter().map(|ranks| ranks[0]).collect::<Vec<_>>()));
     rounds.retain(|round| !round.is_empty());
     rounds
 }
@@ -43,8 +52,12 @@ mod tests {
     fn few_rounds_reach_every_rank_and_in_small_jobs_every_pair() {
         for (count, each) in [(1, 1), (2, 1), (3, 1), (1, 8), (7, 3), (9, 10), (512, 8), (4096, 1)]
         {
-            let hosts: Vec<Vec<_>> =
-                (0..count).map(|host| (host * each..(host + 1) * each).collect()).collect();
+            let nics = each.min(2);
+            let host = |host| HostRanks {
+                all: (host * each..(host + 1) * each).collect(),
+                on_nics: (host * each..host * each + nics).collect(),
+            };
+            let hosts: Vec<_> = (0..count).map(host).collect();
             let rounds = rounds(&hosts);
             assert!(rounds.len() <= 2 * MAX_ROUNDS);
             for round in &rounds {
@@ -58,7 +71,7 @@ mod tests {
             let reached: HashSet<_> = pairs.iter().flatten().collect();
             assert_eq!(reached.len(), if count * each == 1 { 0 } else { count * each });
             if count.max(each) <= 8 {
-                assert_eq!(2 * pairs.len(), count * (count - 1) + count * each * (each - 1));
+                assert_eq!(2 * pairs.len(), nics * count * (count - 1) + count * each * (each - 1));
             }
         }
     }

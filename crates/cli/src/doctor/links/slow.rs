@@ -1,9 +1,9 @@
-//! Picks out the links that are much slower than others of their kind.
+//! Picks out the links that damage data, or are much slower than others of their kind or than their rating.
 
 use std::collections::{BTreeMap, HashSet};
 
 use super::measurement::LinkMeasurement;
-use crate::doctor::finding::Finding;
+use crate::doctor::finding::{FIND_THE_PATH, Finding};
 use crate::units::{bandwidth_name, time_name};
 
 const CHECK: &str = "links";
@@ -37,8 +37,8 @@ impl Baseline {
     }
 }
 
-pub(super) struct SlowLink<'a> {
-    pub link: &'a LinkMeasurement,
+struct SlowLink<'a> {
+    link: &'a LinkMeasurement,
     baseline: Baseline,
 }
 
@@ -47,20 +47,25 @@ fn kinds(links: &[LinkMeasurement]) -> impl Iterator<Item = Vec<&LinkMeasurement
     let mut kinds = BTreeMap::<_, Vec<_>>::new();
     links
         .iter()
-        .for_each(|link| kinds.entry((link.same_host, link.transport)).or_default().push(link));
+        .for_each(|link| kinds.entry((link.same_host, &link.transport)).or_default().push(link));
     kinds.into_values()
+}
+
+fn has_far_less_than(link: &LinkMeasurement, bandwidth: f64) -> bool {
+    let ratio =
+        if link.same_host { BANDWIDTH_RATIO_WITHIN_HOST } else { BANDWIDTH_RATIO_BETWEEN_HOSTS };
+    link.bandwidth * ratio < bandwidth
+}
+
+fn misses_its_rating(link: &LinkMeasurement) -> bool {
+    link.rated_bandwidth.is_some_and(|rated| has_far_less_than(link, rated))
 }
 
 /// Sorted by bandwidth, lowest first.
 fn find_among<'a>(kind: &[&'a LinkMeasurement]) -> Vec<SlowLink<'a>> {
     let baseline = Baseline::of(kind);
     let is_slow = |link: &&&LinkMeasurement| {
-        let ratio = if link.same_host {
-            BANDWIDTH_RATIO_WITHIN_HOST
-        } else {
-            BANDWIDTH_RATIO_BETWEEN_HOSTS
-        };
-        link.bandwidth * ratio < baseline.bandwidth
+        has_far_less_than(link, baseline.bandwidth)
             || link.latency_us
                 > (baseline.latency_us * LATENCY_RATIO).max(baseline.latency_us + WAKE_UP_US)
     };
@@ -70,32 +75,59 @@ fn find_among<'a>(kind: &[&'a LinkMeasurement]) -> Vec<SlowLink<'a>> {
     slow
 }
 
-pub(super) fn find(links: &[LinkMeasurement]) -> Vec<SlowLink<'_>> {
-    kinds(links).flat_map(|kind| find_among(&kind)).collect()
+/// The pairs whose links look slow.
+pub(super) fn suspects(links: &[LinkMeasurement]) -> impl Iterator<Item = [usize; 2]> {
+    let slow = kinds(links).flat_map(|kind| find_among(&kind)).map(|slow| slow.link);
+    slow.chain(links.iter().filter(|link| misses_its_rating(link))).map(|link| link.ranks)
 }
 
-/// A summary of each kind of link, and a warning for each slow rank or link.
+/// A summary of each kind of link, a warning for each slow rank or link, and an error for each damaged payload.
 pub(in crate::doctor) fn diagnose(links: &[LinkMeasurement]) -> Vec<Finding> {
-    kinds(links).flat_map(|kind| [summary(&kind)].into_iter().chain(blame(&kind))).collect()
+    let damage = links.iter().filter(|link| link.damaged).map(|link| {
+        let message = format!("the {} link between them changed the data", name(link));
+        Finding::error(CHECK, message, FIND_THE_PATH).about(link.ranks)
+    });
+    let speed = kinds(links).flat_map(|kind| [summary(&kind)].into_iter().chain(blame(&kind)));
+    speed.chain(damage).collect()
+}
+
+fn name(link: &LinkMeasurement) -> String {
+    format!("{}{}", if link.on_gpus { "CUDA " } else { "" }, link.transport)
 }
 
 fn figures(latency_us: f64, bandwidth: f64) -> String {
     format!("{} and {}", time_name(latency_us), bandwidth_name(bandwidth))
 }
 
+/// It warns if even the best link of the kind misses its rating, which no comparison between them would show.
 fn summary(kind: &[&LinkMeasurement]) -> Finding {
-    let (baseline, LinkMeasurement { transport, same_host, .. }) = (Baseline::of(kind), kind[0]);
-    let place = if *same_host { "within a host" } else { "between hosts" };
-    let baseline = figures(baseline.latency_us, baseline.bandwidth);
-    match kind.len() {
-        1 => Finding::note(
-            CHECK,
-            format!("the {transport} link {place} has {baseline}"),
-            "There is no other to compare it with, so judge it by what the hardware should do.",
-        ),
-        count => {
-            Finding::ok(CHECK, format!("{count} {transport} links {place} usually have {baseline}"))
-        }
+    let (baseline, first) = (Baseline::of(kind), kind[0]);
+    let place = if first.same_host { "within a host" } else { "between hosts" };
+    let (transport, baseline) = (name(first), figures(baseline.latency_us, baseline.bandwidth));
+    let mut message = match kind.len() {
+        1 => format!("the {transport} link {place} has {baseline}"),
+        count => format!("{count} {transport} links {place} usually have {baseline}"),
+    };
+    let rated = kind.iter().filter_map(|link| link.rated_bandwidth).max_by(f64::total_cmp);
+    message.extend(rated.map(|rated| format!(", of a rated {}", bandwidth_name(rated))));
+    if kind.iter().all(|link| misses_its_rating(link)) {
+        let advice = match first.same_host {
+            true => {
+                "Check `nvidia-smi topo -m` and `nvidia-smi nvlink -s`, and that PCI ACS is off. GPUs that are \
+                     joined by bridges have less than this rating."
+            }
+            false => {
+                "Look for traffic shaping, a slower hop and other traffic. TCP also needs idle cores to fill \
+                      a fast link."
+            }
+        };
+        Finding::warning(CHECK, message, advice)
+    } else if kind.len() == 1 && rated.is_none() {
+        let advice =
+            "There is no other to compare it with, so judge it by what the hardware should do.";
+        Finding::note(CHECK, message, advice)
+    } else {
+        Finding::ok(CHECK, message)
     }
 }
 
@@ -111,10 +143,14 @@ fn blame(kind: &[&LinkMeasurement]) -> Vec<Finding> {
 
     let (mut findings, mut blamed) = (Vec::new(), HashSet::new());
     for SlowLink { link, baseline } in slow {
-        let LinkMeasurement { ranks, transport, same_host, latency_us, bandwidth } = *link;
+        let LinkMeasurement { ranks, same_host, latency_us, bandwidth, .. } = *link;
+        let transport = name(link);
         let (own, baseline) =
             (figures(latency_us, bandwidth), figures(baseline.latency_us, baseline.bandwidth));
         let advice = |between_hosts| match same_host {
+            true if link.on_gpus => {
+                "Check `nvidia-smi topo -m`, and look for other work on those GPUs."
+            }
             true => {
                 "Look for other work on those cores, and check the launcher's binding to cores."
             }
@@ -143,17 +179,18 @@ fn blame(kind: &[&LinkMeasurement]) -> Vec<Finding> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::pairing;
+    use super::super::pairing::{self, HostRanks};
     use super::*;
     use crate::doctor::finding::Severity;
 
     /// Who is blamed among hosts of two ranks, whose links get their latency and bandwidth from `network`.
     fn blamed(hosts: usize, network: impl Fn([usize; 2]) -> (f64, f64)) -> Vec<Vec<usize>> {
-        let hosts: Vec<_> = (0..hosts).map(|host| vec![2 * host, 2 * host + 1]).collect();
+        let host = |host| HostRanks { all: vec![2 * host, 2 * host + 1], on_nics: vec![2 * host] };
+        let hosts: Vec<_> = (0..hosts).map(host).collect();
         let link = |ranks: [usize; 2]| {
             let same_host = ranks[0] / 2 == ranks[1] / 2;
             let (latency_us, bandwidth) = if same_host { (0.3, 100.0) } else { network(ranks) };
-            LinkMeasurement { ranks, transport: "tcp", same_host, latency_us, bandwidth }
+            LinkMeasurement { ranks, same_host, latency_us, bandwidth, ..Default::default() }
         };
         let links: Vec<_> = pairing::rounds(&hosts).concat().into_iter().map(link).collect();
         let warnings =
@@ -176,6 +213,16 @@ mod tests {
                 [[2, 6]]
             );
         }
+    }
+
+    #[test]
+    fn links_that_are_all_far_below_their_rating_are_a_warning() {
+        let level = |bandwidth| {
+            let link =
+                LinkMeasurement { bandwidth, rated_bandwidth: Some(50.0), ..Default::default() };
+            diagnose(&[link.clone(), link])[0].level
+        };
+        assert_eq!([level(30.0), level(20.0)], [Severity::Ok, Severity::Warning]);
     }
 
     #[test]
