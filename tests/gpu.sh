@@ -16,9 +16,10 @@ set -euo pipefail
 root=$(realpath "$(dirname "$0")/..")
 export NCCL_SOCKET_IFNAME=lo PYTHONUNBUFFERED=1
 
-# Prints where cargo has built the test program, and then the simulator.
+# Prints where cargo has built the test program, and then the simulator. The doctor's test brings the command.
 build_tests() {
-  cargo test --manifest-path "$root/Cargo.toml" --workspace --test cuda --no-run --message-format=json-render-diagnostics |
+  cargo test --manifest-path "$root/Cargo.toml" --workspace --test cuda --test doctor --no-run \
+    --message-format=json-render-diagnostics |
     grep -oE '"[^"]*/(cuda-[0-9a-f]+|liballring_cudasim[^"/]*\.so)"' | tr -d '"' | sort -u
 }
 
@@ -64,9 +65,19 @@ on_virtual_gpus() (
   LD_PRELOAD=$shim "$@"
 )
 
+# Has this command's doctor check a job on two hosts of two ranks.
+check_doctor() {
+  local report
+  # shellcheck disable=SC2016
+  report=$(timeout 200 "$1" run -n 4 -- sh -c 'NCCL_HOSTID=$((RANK / 2)) exec "$0" doctor' "$1") || { echo "$report"; return 1; }
+  grep 'CUDA' <<<"$report"
+  grep -q 'every collective on CUDA memory gave the right result' <<<"$report"
+}
+
 run_simulated_tests() {
   [ -z "${VIRTUAL_GPUS:-}" ] || python3 "$root/tests/virtual_gpus/check.py"
   list_simulated_tests ${FILTER:+"$FILTER"} | JOBS=${JOBS:-6} run_listed
+  [ -n "${FILTER:-}" ] || CUDA_SIM_DEVICES=4 CUDA_SIM_PEERS=all check_doctor "$folder/../allring"
 }
 
 run_suite() {
@@ -165,6 +176,7 @@ for part; do
     inspecting) if has cupy; then
       check=(python3 "$root/tests/clients/check_inspection.py" "$built/allring")
       "${check[@]}"
+      check_doctor "$built/allring"
       if has nvidia-cuda-mps-control; then under_mps "${check[@]}" mapped mapped-graph; fi
     fi ;;
     suite) if has torch && has nvcc && has_module expecttest; then VIRTUAL_GPUS=2 on_virtual_gpus run_suite; fi ;;

@@ -70,5 +70,15 @@ mod register {
     }
 }
 
+/// Elsewhere the mode is left as it is.
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-compile_error!("allring supports x86-64 and AArch64");
+mod register {
+    pub(super) type ControlWord = u32;
+    pub(super) const UNWANTED: ControlWord = 0;
+
+    pub(super) fn read() -> ControlWord {
+        0
+    }
+
+    pub(super) fn write(_: ControlWord) {}
+}

@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
-"""Times all-reduce over TCP with and without the checksum, in interleaved rounds.
+"""Times all-reduce over TCP with a setting off and on, in interleaved rounds.
 
-Usage: checksum.py ALLRING [ROUNDS]. The shaped links need root, ip and tc.
+Usage: tcp_settings.py ALLRING VARIABLE [ROUNDS], where VARIABLE is ALLRING_CHECKSUM or
+ALLRING_ENCRYPT. The shaped links need root, ip and tc.
 """
 
 import json
@@ -51,10 +52,10 @@ def on_hosts(hosts: int, environment: dict[str, str]) -> float:
 
 def compare(case: str, time: Callable[[int, dict[str, str]], float], argument: int) -> float:
     times: dict[str, list[float]] = {"0": [], "1": []}
-    for turn in range(int(sys.argv[2]) if sys.argv[2:] else 11):
-        for checksum in sorted(times, reverse=turn % 2 == 1):
-            chosen = {"ALLRING_TRANSPORT": "tcp", "ALLRING_CHECKSUM": checksum}
-            times[checksum].append(time(argument, os.environ | chosen))
+    for turn in range(int(sys.argv[3]) if sys.argv[3:] else 11):
+        for value in sorted(times, reverse=turn % 2 == 1):
+            chosen = {"ALLRING_TRANSPORT": "tcp", sys.argv[2]: value}
+            times[value].append(time(argument, os.environ | chosen))
     ratio = statistics.median(on / off for off, on in zip(times["0"], times["1"], strict=True))
     off, on = map(statistics.median, times.values())
     print(f"{case}: {off:,.1f} us without, {on:,.1f} with, ratio {ratio:.3f}", flush=True)
