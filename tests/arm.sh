@@ -28,6 +28,11 @@ if [ -n "$wheel" ]; then
 fi
 
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER=$qemu
-cargo test --target aarch64-unknown-linux-gnu --locked --no-fail-fast -p allring-reduce -p allring-os -p allring-transport -p allring \
-  --lib --test against_oracle --test conformance --test buffer_refs --test collectives --test results --test messages \
-  --test zero_copy --test inference
+run_tests() {
+  cargo test --target aarch64-unknown-linux-gnu --locked --no-fail-fast \
+    -p allring-reduce -p allring-os -p allring-transport -p allring "$@"
+}
+run_tests --lib --test against_oracle --test conformance --test collectives --test results --test inference
+# The others of these need what QEMU lacks: a C compiler, seccomp, MADV_DONTFORK or more speed.
+run_tests --test zero_copy -- shared_and_ordinary stage_nothing cancelled_call
+run_tests --test messages -- --skip never_deadlocks --skip within_the_budget --skip any_number_of

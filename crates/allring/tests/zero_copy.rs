@@ -57,14 +57,15 @@ fn collectives_on_shared_buffers_stage_nothing() {
             let case = Case::new(collective, comm.size(), 1 << 20, 1);
             check(&comm, &TestDevice::Shared, case, 0);
         }
-        assert!(staged_bytes() < 128 << 10, "{}", staged_bytes());
+        let headers = (96 << 10) + 8 * allring_os::page_size();
+        assert!(staged_bytes() < headers, "{}", staged_bytes());
         check(
             &comm,
             &TestDevice::Host,
             Case::new(Collective::AllReduce, comm.size(), 1 << 20, 1),
             0,
         );
-        assert!(staged_bytes() > 128 << 10, "{}", staged_bytes());
+        assert!(staged_bytes() > headers, "{}", staged_bytes());
     });
     Job::new(2).run();
     Job::new(4).run();
