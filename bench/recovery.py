@@ -23,6 +23,8 @@ def train(backend: str) -> None:
     import allring.torch  # noqa: F401
     import torch
     import torch.distributed as dist
+    from torch._C._distributed_c10d import PrefixStore
+    from torch.distributed.rendezvous import rendezvous
 
     model, killed_at = torch.nn.Linear(1024, 1024), Path("killed")
     optimiser = torch.optim.SGD(model.parameters(), lr=0.01)
@@ -46,8 +48,8 @@ def train(backend: str) -> None:
 
     if backend == "gloo":
         # torchrun's store outlives an attempt, and Gloo would read the old addresses.
-        store, rank, size = next(dist.rendezvous("env://"))  # type: ignore[no-untyped-call]
-        own = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+        store, rank, size = next(rendezvous("env://"))
+        own = PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
         dist.init_process_group("gloo", store=own, rank=rank, world_size=size)
     else:
         dist.init_process_group("allring", init_method="allring://")

@@ -20,20 +20,8 @@ fn serve(replies: &[u8]) -> FramedSocket {
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let root = Root::Fixed(listener_address().to_string().parse().unwrap());
-    let params = BootstrapParams {
-        root: &root,
-        key: &JobKey::parse(Some("key")),
-        ambiguous: false,
-        rank: 1,
-        size: 2,
-        interfaces: None,
-        locality: Default::default(),
-        streams: None,
-        host_id: None,
-        profile: Ok(Vec::new()),
-        timeout: Duration::MAX,
-        cancelled: &|| false,
-    };
+    let key = JobKey::parse(Some("key"));
+    let params = BootstrapParams::new(&root, &key, 1, 2, Duration::MAX);
     std::thread::scope(|threads| {
         let server = threads.spawn(|| serve(bytes));
         assert!(

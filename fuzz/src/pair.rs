@@ -41,7 +41,7 @@ impl RankPair {
             match self.fake_peer.links().open(0, class, 0, LinkKind::Memory).unwrap() {
                 Some(memory) => {
                     let limit = message_limit(&Topology::of_hosts([0, 0]));
-                    return ShmLink::open(memory.as_fd(), false, limit).unwrap();
+                    return ShmLink::open(memory.descriptor.as_fd(), false, limit).unwrap();
                 }
                 None => std::thread::yield_now(),
             }
@@ -54,21 +54,10 @@ fn start_ranks(profile: Vec<u8>) -> (allring::Result<Communicator>, Endpoint) {
     let (handle, _rendezvous) =
         BootstrapHandle::issue(&[Ipv4Addr::LOCALHOST.into()], &JobKey::Unset, TIMEOUT).unwrap();
     let fake_peer = std::thread::spawn(move || {
+        let root = Root::Id(handle);
         let params = BootstrapParams {
-            root: &Root::Id(handle),
-            key: &JobKey::Unset,
-            ambiguous: false,
-            encrypts: false,
-            rejoins: false,
-            rank: 1,
-            size: 2,
-            interfaces: None,
-            locality: Default::default(),
-            streams: None,
-            host_id: None,
             profile: Ok(profile),
-            timeout: TIMEOUT,
-            cancelled: &|| false,
+            ..BootstrapParams::new(&root, &JobKey::Unset, 1, 2, TIMEOUT)
         };
         Endpoint::start(params.bootstrap().unwrap(), TIMEOUT, None).unwrap()
     });

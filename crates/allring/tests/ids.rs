@@ -239,20 +239,8 @@ fn the_rendezvous_holds_one_copy_of_the_peer_infos() {
         );
         let join = |rank| {
             let request = BootstrapParams {
-                root: &root,
-                key: &JobKey::Unset,
-                ambiguous: false,
-                encrypts: false,
-                rejoins: false,
-                rank,
-                size: RANKS,
-                interfaces: None,
-                locality: Default::default(),
-                streams: None,
-                host_id: None,
                 profile: Ok(vec![0; PROFILE]),
-                timeout: Duration::from_secs(120),
-                cancelled: &|| false,
+                ..BootstrapParams::new(&root, &JobKey::Unset, rank, RANKS, Duration::from_secs(120))
             };
             drop(request.bootstrap().unwrap());
         };

@@ -28,7 +28,7 @@ def check(group: dist.ProcessGroup | None = None) -> None:
         backend.check()
 
 
-def _create(place: Any, options: object) -> object:
+def _create(place: Any, options: object) -> Any:
     reconfigures = getattr(place, "enable_reconfigure", False)
     return (ReconfigurableGroup if reconfigures else Implementation).create(place, options)
 

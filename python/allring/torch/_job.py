@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, NoReturn
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed.rendezvous import register_rendezvous_handler
 
 from .._communicator import Communicator, unique_id
@@ -22,7 +22,7 @@ from ._timeouts import in_seconds
 ID_BYTES = 128
 
 
-class JobStore(dist.Store):
+class JobStore(Store):
     """It holds no keys."""
 
     def __init__(self, comm: Communicator) -> None:
@@ -30,7 +30,7 @@ class JobStore(dist.Store):
         self.comm = comm
         self._groups_made: Counter[tuple[int, ...]] = Counter()
 
-    def _refuse(self, *arguments: Any) -> NoReturn:
+    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise UnsupportedError('init_method="allring://" has no store, so use only this backend')
 
     set = get = add = compare_set = wait = check = delete_key = num_keys = _refuse
@@ -61,8 +61,8 @@ class JobStore(dist.Store):
 CURRENT: list[JobStore] = []
 
 
-def job_store(store: dist.Store) -> JobStore | None:
-    while isinstance(store, dist.PrefixStore):
+def job_store(store: Store) -> JobStore | None:
+    while isinstance(store, PrefixStore):
         store = store.underlying_store
     return store if isinstance(store, JobStore) else None
 

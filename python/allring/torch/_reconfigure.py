@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, PrefixStore, Store
 
 from .._errors import InvalidArgumentError
 from ._calls import Calls
@@ -22,14 +23,14 @@ from ._work import Work
 class ReconfigurableGroup(ProcessGroup):
     supports_reconfigure = True
     _is_configured = False
-    _store: dist.Store
+    _store: Store
     _handle: str
     _pg_options: Options
 
     @classmethod
     def create(cls, place: Any, options: object, interfaces: str | None = None) -> Self:
         """It waits for no other rank."""
-        made = cls(dist.HashStore(), 0, 1, place.timeout)
+        made = cls(HashStore(), 0, 1, place.timeout)
         made._rank, made._size, made._store = place.group_rank, place.group_size, place.store
         made._pg_options = options if isinstance(options, Options) else Options()
         # A set of handles is sorted, which keeps the ranks in the order that they started in.
@@ -53,7 +54,7 @@ class ReconfigurableGroup(ProcessGroup):
             raise InvalidArgumentError("the handles must differ, and include this rank's")
         self._is_configured = False
         self._channel.abort()
-        store = dist.PrefixStore(f"reconfigure/{opts.uuid}", self._store)
+        store = PrefixStore(f"reconfigure/{opts.uuid}", self._store)
         rank, ranks = handles.index(self._handle), list(range(len(handles)))
         timeout = self._options._timeout
         channel = Channel(store, rank, ranks, opts.timeout or timeout, self._pg_options, None)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 from torchft.process_group import ProcessGroupWrapper
 
 from .._errors import CancelledError, Error
@@ -49,7 +50,7 @@ class ProcessGroupAllring(ProcessGroupWrapper):  # type: ignore[misc]
     _pg: ProcessGroup | None
     _aborted: Exception | None = None
 
-    def _create_pg(self, store: dist.Store, rank: int, world_size: int) -> ProcessGroup:
+    def _create_pg(self, store: Store, rank: int, world_size: int) -> ProcessGroup:
         self._aborted = None
         options = Options(hold_failed_streams=False)
         made = ProcessGroup(store, rank, world_size, self._timeout, options=options)

@@ -24,7 +24,6 @@ inline void cvt_rn_bf16x2_f32(u32& to, float high, float low) {
   to = round(high) << 16 | round(low);
 }
 
-
 inline void fence_acq_rel_gpu() { sim_fence(false); }
 inline void fence_acq_rel_sys() { sim_fence(true); }
 inline void fence_sc_sys() { sim_fence(true); }

@@ -9,6 +9,8 @@ use allring_control::secret::JobKey;
 use allring_control::{BootstrapParams, PortReservation};
 
 const PAUSE: Duration = Duration::from_millis(100);
+/// Short of the time after which init warns.
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Fails every rendezvous of the job from now on, on a thread that lasts as long as this process.
 pub(super) fn report(reservation: &PortReservation, rank: usize, size: usize) {
@@ -18,21 +20,8 @@ pub(super) fn report(reservation: &PortReservation, rank: usize, size: usize) {
     let speak = move || {
         loop {
             let params = BootstrapParams {
-                root: &root,
-                key: &key,
-                ambiguous: false,
-                encrypts: false,
-                rejoins: false,
-                rank,
-                size,
-                interfaces: None,
-                locality: Default::default(),
-                streams: None,
-                host_id: None,
                 profile: Err(reason.clone()),
-                // Short of the time after which init warns.
-                timeout: Duration::from_secs(5),
-                cancelled: &|| false,
+                ..BootstrapParams::new(&root, &key, rank, size, TIMEOUT)
             };
             drop(params.bootstrap());
             std::thread::sleep(PAUSE);

@@ -433,22 +433,7 @@ mod tests {
         let listeners = listen_on_some(&[reservation.address()]).unwrap();
         let (reactor, _waker) = Reactor::new(Secret::from_passphrase(""), listeners).unwrap();
         let server = std::thread::spawn(|| end_after_first_report(reactor));
-        let params = BootstrapParams {
-            root: &root,
-            key: &JobKey::Unset,
-            ambiguous: false,
-            encrypts: false,
-            rejoins: false,
-            rank: 1,
-            size: 2,
-            interfaces: None,
-            locality: Default::default(),
-            streams: None,
-            host_id: None,
-            profile: Ok(Vec::new()),
-            timeout: LIMIT,
-            cancelled: &|| false,
-        };
+        let params = BootstrapParams::new(&root, &JobKey::Unset, 1, 2, LIMIT);
         let fault = params.bootstrap().err().unwrap();
         server.join().unwrap();
         assert_eq!((fault.kind, &fault.ranks[..]), (ErrorKind::PeerLost, &[0][..]), "{fault}");

@@ -34,6 +34,34 @@ pub struct BootstrapParams<'a> {
     pub cancelled: &'a dyn Fn() -> bool,
 }
 
+impl<'a> BootstrapParams<'a> {
+    /// With an empty profile, and every option off.
+    pub fn new(
+        root: &'a Root,
+        key: &'a JobKey,
+        rank: Rank,
+        size: usize,
+        timeout: Duration,
+    ) -> Self {
+        Self {
+            root,
+            key,
+            ambiguous: false,
+            encrypts: false,
+            rejoins: false,
+            rank,
+            size,
+            interfaces: None,
+            locality: Locality::default(),
+            streams: None,
+            host_id: None,
+            profile: Ok(Vec::new()),
+            timeout,
+            cancelled: &|| false,
+        }
+    }
+}
+
 /// Where a rendezvous is.
 #[derive(Clone)]
 pub enum Root {
