@@ -5,6 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 use allring::{Algorithm, Communicator, Op};
 use allring_base::variables::{self, parse_switch};
 use allring_cuda::toolkit::Stream;
+use allring_switch::Mode;
 use allring_testkit::{CheckedCall, Collective, Data, Failure, Keyword, Rng, TestDevice};
 
 /// The same on all ranks, and different in each run.
@@ -14,11 +15,12 @@ pub(crate) fn shared_rng(comm: &Communicator) -> Result<Rng, Failure> {
     Ok(Rng::new(seed[0]))
 }
 
-/// Without the deterministic reduction order, only exact arithmetic has one right answer.
+/// Without the deterministic reduction order, or in fixed point, only exact arithmetic has one right answer.
 pub(crate) fn checkable_data() -> Result<Data, Failure> {
     let ring = variables::ALGO.read(Algorithm::from_name)? == Some(Algorithm::Ring);
     let relaxed = variables::REPRODUCIBLE.read(parse_switch)? == Some(false);
-    Ok(if ring || relaxed { Data::Exact } else { Data::Ordinary })
+    let fixed_point = variables::SWITCH_MODE.read(Mode::from_name)? == Some(Mode::SwitchMl);
+    Ok(if ring || relaxed || fixed_point { Data::Exact } else { Data::Ordinary })
 }
 
 pub(crate) struct Timer<'a> {

@@ -96,7 +96,8 @@ fn every_bad_value_is_an_error_and_the_paths_are_still_tried() {
 fn ignored_values_and_configuration_files_are_pointed_out() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("site.conf");
-    let lines = "NCCL_SOCKET_IFNAME=lo\nNCCL_MAX_CTAS=0\nALLRING_ALGO=rong\nALLRING_JOB_KEY hunter2\nALLRING_TIMOUT=5\n";
+    let lines = "NCCL_SOCKET_IFNAME=lo\nNCCL_MAX_CTAS=0\nALLRING_ALGO=rong\nALLRING_JOB_KEY hunter2\n\
+                 ALLRING_TIMEOUT=5 ALLRING_SWITCH_KEY=hunter2\nALLRING_TIMOUT=5\n";
     std::fs::write(&file, lines).unwrap();
     let line = format!("NCCL_CONF_FILE={file:?} NCCL_DEBUG=loud NCCL_IB_SL=99 $A doctor --json");
     let report = DoctorJson::of(&line);
@@ -201,12 +202,18 @@ fn the_aggregator_is_tried_with_its_key() {
         shell(&format!("ALLRING_SWITCH={address} ALLRING_SWITCH_KEY={key} $A doctor --json"))
             .output()
     });
+    let in_fixed_point = shell(&format!(
+        "ALLRING_SWITCH={address} ALLRING_SWITCH_KEY=right ALLRING_ALGO=switch ALLRING_SWITCH_MODE=switchml \
+         $A run -n 3 -- $A doctor --json"
+    ))
+    .output();
     let pid = rustix::process::Pid::from_child(&switch);
     rustix::process::kill_process(pid, rustix::process::Signal::TERM).unwrap();
     switch.wait().unwrap();
     let [right, wrong] = outputs.map(|output| DoctorJson::read(&output.unwrap()));
     right.expect("ok", "switch", "right result");
     wrong.expect("error", "switch", "without the aggregator");
+    DoctorJson::read(&in_fixed_point.unwrap()).expect("ok", "collective", "right result");
 }
 
 #[test]
@@ -271,6 +278,22 @@ fn the_report_file_has_every_rank_and_no_key_that_a_plugin_prints() {
 fn a_rank_that_never_comes_is_named() {
     let rank = "[ $RANK = 1 ] || exec $A doctor --json --timeout 1";
     DoctorJson::of(&format!("$A run -n 2 -- bash -c '{rank}'")).expect("error", "job", "rank 1");
+}
+
+#[test]
+fn a_report_is_left_when_the_launcher_ends_rank_0_and_no_restart_overwrites_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("report.json");
+    let rank = format!(
+        "[ $RANK = 0 ] && exec $A doctor --report {file:?}; until [ -s {file:?} ]; do sleep 0.1; done; false"
+    );
+    assert!(!shell(&format!("$A run -n 2 -- bash -c '{rank}'")).output().unwrap().status.success());
+    let again = format!("$A run -n 2 --max-restarts 1 -- $A doctor --report {file:?}");
+    let refusal = shell(&again).output().unwrap().stderr;
+    assert!(String::from_utf8_lossy(&refusal).contains("leave out --max-restarts"));
+    let report = DoctorJson(serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap());
+    report.expect("error", "job", "ended before the ranks had met");
+    assert_eq!(report.0["healthy"], false);
 }
 
 fn limit_rate(host: &Namespace, rate: &str) {

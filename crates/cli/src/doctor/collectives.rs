@@ -21,7 +21,7 @@ const MAX_HOST_BYTES: usize = 16 << 20;
 const MAX_CUDA_BYTES: usize = 64 << 20;
 const REPEATS: usize = 3;
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub(super) struct CollectiveMeasurement {
     collective: &'static str,
     memory: &'static str,

@@ -21,6 +21,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use allring::Launch;
+use allring_base::variables::{LAUNCH_ADDRESS, REJOIN, parse_switch};
 use allring_testkit::Failure;
 use finding::Finding;
 use probe::Probe;
@@ -45,6 +46,9 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode, Failure> {
     if let Some(probe) = arguments.probe {
         return probe_child::serve(probe, timeout).map(|()| ExitCode::SUCCESS);
     }
+    if is_restarted_on_failure() {
+        return Err("leave out --max-restarts: a new doctor would overwrite the findings".into());
+    }
     let (launch, mut findings) = match Launch::detect() {
         Ok(launch) => (launch, Vec::new()),
         Err(error) => {
@@ -68,4 +72,8 @@ pub(crate) fn main(arguments: &Arguments) -> Result<ExitCode, Failure> {
         }
     };
     Ok(if healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn is_restarted_on_failure() -> bool {
+    matches!(LAUNCH_ADDRESS.text(), Ok(Some(_))) && REJOIN.read(parse_switch) == Ok(Some(true))
 }

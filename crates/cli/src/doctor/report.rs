@@ -15,6 +15,8 @@ use super::variables::{hide_secrets, host_label};
 /// Raised only by a change that an existing reader could misread. New fields may appear without it.
 const FORMAT_VERSION: u32 = 1;
 const RANKS_NAMED: usize = 4;
+/// The check of a job as a whole.
+pub(super) const JOB: &str = "job";
 
 #[derive(clap::Args)]
 pub(super) struct Output {
@@ -26,7 +28,15 @@ pub(super) struct Output {
     report: Option<PathBuf>,
 }
 
-#[derive(Serialize)]
+impl Output {
+    fn save(&self, json: &str) -> Result<(), Failure> {
+        let Some(file) = &self.report else { return Ok(()) };
+        Ok(std::fs::write(file, json)
+            .map_err(|error| format!("cannot write {}: {error}", file.display()))?)
+    }
+}
+
+#[derive(Clone, Serialize)]
 pub(super) struct DoctorReport {
     version: u32,
     allring: &'static str,
@@ -48,18 +58,28 @@ impl DoctorReport {
 
     /// Returns whether nothing is broken.
     pub(super) fn write(mut self, output: &Output) -> Result<bool, Failure> {
-        hide_secrets(&mut self.findings);
-        self.healthy = self.count(Severity::Error) == 0;
-        let json = serde_json::to_string_pretty(&self)? + "\n";
+        let json = self.finish()?;
+        let saved = output.save(&json);
         match output.json {
             true => io::stdout().write_all(json.as_bytes())?,
             false => self.write_text(&mut io::stdout().lock())?,
         }
-        if let Some(file) = &output.report {
-            std::fs::write(file, json)
-                .map_err(|error| format!("cannot write {}: {error}", file.display()))?;
-        }
-        Ok(self.healthy)
+        saved.map(|()| self.healthy)
+    }
+
+    /// Writes the file as it should stay if this process is killed before `next`.
+    pub(super) fn save_unfinished(&self, output: &Output, next: &str) -> Result<(), Failure> {
+        let (mut report, message) = (self.clone(), format!("the doctor was ended before {next}"));
+        let advice = "Read the launcher's output, which says what ended the job.";
+        report.findings.push(Finding::error(JOB, message, advice));
+        output.save(&report.finish()?)
+    }
+
+    /// Returns the JSON.
+    fn finish(&mut self) -> Result<String, Failure> {
+        hide_secrets(&mut self.findings);
+        self.healthy = self.count(Severity::Error) == 0;
+        Ok(serde_json::to_string_pretty(self)? + "\n")
     }
 
     fn count(&self, level: Severity) -> usize {
@@ -91,7 +111,10 @@ impl DoctorReport {
         if ranks.len() > 2 && ranks.len() == self.hosts.len() {
             return "all ranks".into();
         }
-        let name = |&rank: &usize| format!("rank {rank} on {}", self.hosts[rank]);
+        let name = |&rank: &usize| match self.hosts.get(rank) {
+            Some(host) => format!("rank {rank} on {host}"),
+            None => format!("rank {rank}"),
+        };
         let mut names: Vec<_> = ranks.iter().take(RANKS_NAMED).map(name).collect();
         names.extend(
             (ranks.len() > RANKS_NAMED).then(|| format!("{} more", ranks.len() - RANKS_NAMED)),

@@ -168,15 +168,22 @@ impl Variables {
     }
 }
 
-/// A failure may quote a driver's or a plugin's own words, and those may hold this process's keys.
+/// A failure may quote a driver's or a plugin's own words, and a mistyped line of a configuration file may make a key
+/// part of another variable's value.
 pub(super) fn hide_secrets(findings: &mut [Finding]) {
     /// A shorter key would be found in ordinary words.
-    const MIN_LEN: usize = 5;
-    let secrets = variables::ALL.iter().filter(|variable| variable.is_secret);
-    let keys = secrets.filter_map(|variable| variable.text().ok().flatten());
-    for key in keys.filter(|key| key.len() >= MIN_LEN) {
-        for finding in findings.iter_mut().filter(|finding| finding.level != Severity::Ok) {
-            finding.message = finding.message.replace(&key, "(hidden)");
+    const MIN_LEN: usize = 7;
+    for secret in variables::ALL.iter().filter(|variable| variable.is_secret) {
+        let key = secret.text().ok().flatten().filter(|key| key.len() >= MIN_LEN);
+        for Finding { message, level, .. } in &mut *findings {
+            if let Some(key) = key.as_ref().filter(|_| *level != Severity::Ok) {
+                *message = message.replace(key, "(hidden)");
+            }
+            if let Some((before, value)) = message.split_once(&format!("{}=", secret.name))
+                && !value.starts_with("none")
+            {
+                *message = format!("{before}{}=(the rest is hidden)", secret.name);
+            }
         }
     }
 }
