@@ -33,6 +33,6 @@ run_tests() {
     -p allring-reduce -p allring-os -p allring-transport -p allring "$@"
 }
 run_tests --lib --test against_oracle --test conformance --test collectives --test results --test inference
-# The others of these need what QEMU lacks: a C compiler, seccomp, MADV_DONTFORK or more speed.
-run_tests --test zero_copy -- shared_and_ordinary stage_nothing cancelled_call
+# The others of these need what QEMU lacks: a C compiler, some system calls, true figures in /proc, or more speed.
+run_tests --test zero_copy -- shared_and_ordinary cancelled_call
 run_tests --test messages -- --skip never_deadlocks --skip within_the_budget --skip any_number_of

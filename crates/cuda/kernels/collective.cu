@@ -7,44 +7,67 @@
 #include "ll.cuh"
 
 // These return false if the block has failed, and has poisoned its output.
-__device__ inline bool run_ll(const Block& block) {
-  if (LlProtocol{block, block.call}.run()) return true;
+__device__ inline bool give_up(const Block& block) {
   block.abort_all_ranks();
   block.poison_output();
   return false;
 }
 
+__device__ inline bool run_ll(const Block& block) {
+  return LlProtocol{block, block.call}.run() || give_up(block);
+}
+
+__device__ inline bool run_staged(const Block& block) {
+  if (block.begin()) {
+    if (block.runs(0)) block.send_header();
+    if (SimpleProtocol<false>{block, block.call}.run()) return true;
+  }
+  return give_up(block);
+}
+
 __device__ inline bool run_large(const Block& block) {
   const CollectiveParams& call = block.call;
-  const bool alive = block.begin();
-  if (alive && open_call(block)) {
+  // In a register, it would make the copies spill.
+  __shared__ volatile bool alive;
+  const bool begun = block.begin();
+  if (threadIdx.x == 0) alive = begun;
+  if (begun && open_call(block)) {
     if (call.protocol == DIRECT && call.last_stage == 0) return true;
     // The host launches all stages at once wherever a buffer can be out of reach.
     const bool is_direct = call.protocol == DIRECT && block.shared.all_reachable;
-    if (is_direct ? DirectProtocol{block, call}.run() : SimpleProtocol{block, call}.run())
+    if (is_direct ? DirectProtocol{block, call}.run() : SimpleProtocol<true>{block, call}.run())
       return true;
   }
+  __syncthreads();
   fail_call(block, alive);
   return false;
 }
 
-// It is a kernel of its own because it then keeps everything in registers.
-extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    small_collective(const __grid_constant__ CollectiveParams call) {
-  __shared__ BlockState shared;
+template <class Run>
+__device__ inline void run_alone(const CollectiveParams& call, BlockState& shared, Run run) {
   if (call.ranks == 0) return;
   const Block block(call, shared);
   await_earlier_kernels();
-  if (!run_ll(block)) shared.waiter.hold();
+  if (!run(block)) shared.waiter.hold();
+}
+
+// The usual calls have kernels of their own, which are shorter and keep everything in registers.
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+    small_collective(const __grid_constant__ CollectiveParams call) {
+  __shared__ BlockState shared;
+  run_alone(call, shared, [](const Block& block) { return run_ll(block); });
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+    staged_collective(const __grid_constant__ CollectiveParams call) {
+  __shared__ BlockState shared;
+  run_alone(call, shared, [](const Block& block) { return run_staged(block); });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     collective(const __grid_constant__ CollectiveParams call) {
   __shared__ BlockState shared;
-  if (call.ranks == 0) return;
-  const Block block(call, shared);
-  await_earlier_kernels();
-  if (!run_large(block)) shared.waiter.hold();
+  run_alone(call, shared, [](const Block& block) { return run_large(block); });
 }
 
 // For one thread of each block, after a barrier. Waits until all blocks have ended call `index`.

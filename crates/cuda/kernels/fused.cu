@@ -56,7 +56,7 @@ __device__ inline bool reduce_and_normalize(const Block& block) {
   const DirectProtocol direct{block, call};
   if (!open_call(block)) return false;
   const bool is_direct = call.protocol == DIRECT && block.shared.all_reachable;
-  if (!is_direct && !SimpleProtocol{block, call}.run()) return false;
+  if (!is_direct && !SimpleProtocol<true>{block, call}.run()) return false;
   const bool sums_in_registers =
       is_direct && reduction.aligned && call.ranks <= 8 && !narrowing_of(call.signature);
   if (is_direct && !sums_in_registers) reduce(), direct.release_inputs();

@@ -147,7 +147,7 @@ __device__ inline bool with_fast_sum(const Signature& call, int ranks, Act act) 
 
 // Sums `Rows` aligned vectors for each thread, with all their loads in flight at once. Swapping the
 // halves of a subtree changes no sum, so ours can be the first leaf.
-template <int Rows, class Sum>
+template <int Rows, bool Narrows, class Sum>
 __device__ inline void sum_rows(Sum sum, Access ours, u64 at) {
   constexpr int STEP = THREADS * VECTOR;
   uint4 held[Rows][Sum::LEAVES], results[Rows];
@@ -163,7 +163,7 @@ __device__ inline void sum_rows(Sum sum, Access ours, u64 at) {
   }
 #pragma unroll
   for (int row = 0; row < Rows; row++) results[row] = sum(held[row]);
-  if (Sum::CAN_NARROW && narrowing_of(reduction.call)) {
+  if constexpr (Narrows) {
 #pragma unroll
     for (int row = 0; row < Rows; row++) {
       const uint4 narrowed = narrow_vector(results[row], type_of(reduction.call));
@@ -186,22 +186,29 @@ __device__ inline void sum_rows(Sum sum, Access ours, u64 at) {
     *(uint4*)(reduction.sinks[0] + at + row * STEP) = results[row];
 }
 
+template <bool Narrows, class Sum>
+__device__ inline void sum_chunks(Sum sum) {
+  constexpr u32 ROWS = IN_FLIGHT / sum.LEAVES, STEP = THREADS * VECTOR;
+  const Access ours(reduction.evict_first);
+#pragma unroll 1
+  for (u64 start = reduction.offset; start < reduction.end; start += reduction.stride) {
+    const u32 bytes = u32(min(reduction.end - start, u64(reduction.chunk))) / VECTOR * VECTOR;
+    u32 at = thread_index() * VECTOR;
+#pragma unroll 1
+    for (; ROWS > 1 && at + (ROWS - 1) * STEP < bytes; at += ROWS * STEP)
+      sum_rows<ROWS, Narrows>(sum, ours, start + at);
+#pragma unroll 1
+    for (; at < bytes; at += STEP) sum_rows<1, Narrows>(sum, ours, start + at);
+  }
+}
+
 // Sums the whole vectors, if there is a fast sum for the call. Returns whether there is.
 __device__ __noinline__ bool try_fast_sum() {
   if (!reduction.aligned) return false;
   return with_fast_sum(reduction.call, reduction.ranks, [](auto sum) {
-    constexpr u32 ROWS = IN_FLIGHT / sum.LEAVES, STEP = THREADS * VECTOR;
-    const Access ours(reduction.evict_first);
-#pragma unroll 1
-    for (u64 start = reduction.offset; start < reduction.end; start += reduction.stride) {
-      const u32 bytes = u32(min(reduction.end - start, u64(reduction.chunk))) / VECTOR * VECTOR;
-      u32 at = thread_index() * VECTOR;
-#pragma unroll 1
-      for (; ROWS > 1 && at + (ROWS - 1) * STEP < bytes; at += ROWS * STEP)
-        sum_rows<ROWS>(sum, ours, start + at);
-#pragma unroll 1
-      for (; at < bytes; at += STEP) sum_rows<1>(sum, ours, start + at);
-    }
+    if constexpr (decltype(sum)::CAN_NARROW)
+      if (narrowing_of(reduction.call)) return sum_chunks<true>(sum);
+    sum_chunks<false>(sum);
   });
 }
 

@@ -19,15 +19,19 @@ __shared__ Move collects[MAX_PEERS], pushes[MAX_PEERS];
 // A reduction needs every register, and this is quicker to read back than a spill.
 __shared__ volatile u32 current_stage;
 
+// It reads the number of ranks again and again, since keeping that would spill.
 template <CopyDirection direction>
-__device__ __noinline__ void run_moves(u32 first, u32 ranks) {
+__device__ __noinline__ void run_moves(u32 first) {
 #pragma unroll 1
-  for (u32 distance = first; distance < ranks; distance++) {
+  for (u32 distance = first; distance < *(volatile u32*)&reduction.ranks; distance++) {
     const Move move = (direction == TO_STAGING ? pushes : collects)[distance];
     copy_inlined<direction>(move.to, move.from, move.bytes, move.first_warp);
   }
 }
 
+// Without `General` it has no flow with a root, and does not narrow. That makes each stage of the
+// usual calls shorter.
+template <bool General>
 struct SimpleProtocol {
   const Block& block;
   const CollectiveParams& call;
@@ -40,9 +44,10 @@ struct SimpleProtocol {
   }
 
   __device__ bool two_shot() const { return call.flow >= TWO_SHOT; }
+  __device__ bool has_flow(DataFlow rooted) const { return General && call.flow == rooted; }
   // The root of a broadcast has nothing to pass on, and fills its own output while the others do.
   __device__ bool scatters() const {
-    return call.flow == SCATTER_ALL_GATHER && call.rank == call.root;
+    return has_flow(SCATTER_ALL_GATHER) && call.rank == call.root;
   }
   __device__ bool combines(u32 stage) const {
     return two_shot() ? stage % 2 && !scatters() : call.flow == REDUCE && stage > 0;
@@ -60,7 +65,7 @@ struct SimpleProtocol {
               tile = stage - 1 >> two_shot();
     const bool active = lane < call.ranks;
     if (combines(stage)) {
-      const bool gathers = call.flow == REDUCE_GATHER && call.rank != call.root;
+      const bool gathers = has_flow(REDUCE_GATHER) && call.rank != call.root;
       const ByteSpan output =
           block.own_chunk(gathers ? block.send(call.rank) : block.receive(call.rank), tile);
       const char* source = nullptr;
@@ -70,8 +75,8 @@ struct SimpleProtocol {
                                    : slot(call.rank, lane, stage - 1);
         sink = lane == 0 ? output.start : slot(peer, call.rank, stage);
       }
-      reduction.set_places(lane, source, block.sink_index(peer), sink);
-      const u64 bytes = output.bytes << (gathers ? 0 : narrowing_of(call.signature));
+      reduction.set_places(lane, source, General ? block.sink_index(peer) : lane, sink);
+      const u64 bytes = output.bytes << (gathers || !General ? 0 : narrowing_of(call.signature));
       if (lane == 0) reduction.set_chunks(0, bytes, call.buffer_layout.tile, 1, true);
     } else if (active && copies_in(stage)) {
       const ByteSpan span = block.own_chunk(block.receive(peer), tile);
@@ -100,18 +105,18 @@ struct SimpleProtocol {
       if (stage > 0) block.await(stage);
       if (block.all_failed()) return false;
       if (is_last(stage)) block.launch_dependents_if_one_tile();
-      if (combines(stage) && call.flow == SCATTER_ALL_GATHER)
+      if (combines(stage) && has_flow(SCATTER_ALL_GATHER))
         copy_to_sinks(1, reduction.sources[call.root], 0, reduction.end);
       else if (combines(stage))
         reduce();
       else if (copies_in(stage))
-        run_moves<FROM_STAGING>(call.flow != MOVE, call.ranks);
+        run_moves<FROM_STAGING>(call.flow != MOVE);
       stage = current_stage;
       if (is_last(stage)) {
         block.finish(stage);
         return true;
       }
-      if (pushes_in(stage)) run_moves<TO_STAGING>(1, call.ranks);
+      if (pushes_in(stage)) run_moves<TO_STAGING>(1);
       block.signal(stage + 1);
       if (stage == call.last_stage) return true;
     }

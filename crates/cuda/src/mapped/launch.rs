@@ -73,9 +73,10 @@ pub(crate) fn plan(
         Protocol::LL => true,
         // No amount of data that fits the slots costs as much as another context switch.
         Protocol::Simple if topology.time_sliced => known <= max_blocks * tile,
-        _ if is_all_reduce => fits_one_shot(grain),
+        // Between threads, one shot is quicker only with the norm.
+        Protocol::Direct => fused_row.is_some(),
+        Protocol::Simple if is_all_reduce => fits_one_shot(grain),
         Protocol::Simple => sent <= MAX_ONE_SHOT_BYTES,
-        Protocol::Direct => false,
     };
     let goes_direct = protocol == Protocol::Simple && in_windows && !topology.time_sliced;
     let protocol = if goes_direct { Protocol::Direct } else { protocol };

@@ -13,7 +13,8 @@ use allring_os::shared_memory;
 use self::launch::KernelPlan;
 use crate::Gpu;
 use crate::abi::{
-    CollectiveParams, FUSED_WORDS, FusedParams, MAX_PEERS, PeerArgs, Protocol, WaitContext,
+    CollectiveParams, DataFlow, FUSED_WORDS, FusedParams, MAX_PEERS, PeerArgs, Protocol,
+    WaitContext,
 };
 use crate::context::DeviceContext;
 use crate::driver::sys;
@@ -204,9 +205,13 @@ impl MappedPeers {
         }
         let Some(KernelPlan { call, grid, stages }) = plans.front_mut() else { return Ok(false) };
         let is_last = sync_page.is_none() || stage == stages;
+        let has_root = matches!(call.flow, DataFlow::ReduceGather | DataFlow::ScatterAllGather);
         let kernel = match call.protocol {
             Protocol::LL => &gpu.small_collective,
             _ if call.norm.data != 0 => &gpu.fused_all_reduce,
+            Protocol::Simple if !has_root && !call.signature.has_wide_input() => {
+                &gpu.staged_collective
+            }
             _ => &gpu.collective,
         };
         grid.early &= gpu.launches_early;
