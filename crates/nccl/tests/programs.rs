@@ -20,6 +20,7 @@ const VALGRIND: &[&str] = &[
     "--quiet",
     "--error-exitcode=9",
     "--fair-sched=yes",
+    concat!("--suppressions=", env!("CARGO_MANIFEST_DIR"), "/tests/valgrind.supp"),
     "--leak-check=full",
     "--show-leak-kinds=definite",
     "--errors-for-leak-kinds=definite",
