@@ -13,7 +13,7 @@ cd "$(dirname "$0")/.."
 export CARGO_PROFILE_RELEASE_STRIP=symbols
 
 python -m build --no-isolation --outdir "$folder" --sdist
-for architecture in ${ARCHITECTURES:-x86_64 aarch64}; do
+for architecture in x86_64 aarch64; do
   python -m build --no-isolation --outdir "$folder" --wheel \
     "--config-setting=build-args=--target $architecture-unknown-linux-gnu --compatibility manylinux_2_28"
 done

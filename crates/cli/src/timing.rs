@@ -23,7 +23,7 @@ pub(crate) fn checkable_data() -> Result<Data, Failure> {
     Ok(if ring || relaxed || fixed_point { Data::Exact } else { Data::Ordinary })
 }
 
-pub(crate) struct Timer<'a> {
+pub(crate) struct CallTimer<'a> {
     pub comm: &'a Communicator,
     pub device: &'a TestDevice,
     /// Whether CUDA calls are captured, and their replay is timed.
@@ -32,7 +32,7 @@ pub(crate) struct Timer<'a> {
     pub rewrite: bool,
 }
 
-impl Timer<'_> {
+impl CallTimer<'_> {
     /// The seconds that the slowest rank takes for `calls` calls, back to back.
     pub(crate) fn batch(&self, call: &mut CheckedCall<'_>, calls: u32) -> Result<f64, Failure> {
         let mut rewriting = Duration::ZERO;

@@ -10,7 +10,7 @@ use allring_testkit::{
 
 use super::arguments::{Arguments, operator_name, type_name};
 use super::report::{BenchRow, Timing};
-use crate::timing::{Timer, bus_factor, checkable_data, shared_rng};
+use crate::timing::{CallTimer, bus_factor, checkable_data, shared_rng};
 
 /// About how many buffers of the largest size a rank holds while it checks.
 pub(super) const COPIES: usize = 7;
@@ -25,7 +25,7 @@ pub(super) struct Bench<'a> {
     comm: &'a Communicator,
     device: &'a TestDevice,
     arguments: &'a Arguments,
-    timer: Timer<'a>,
+    timer: CallTimer<'a>,
     data: Data,
     rng: Rng,
 }
@@ -37,7 +37,7 @@ impl<'a> Bench<'a> {
         arguments: &'a Arguments,
     ) -> Result<Self, Failure> {
         let Arguments { graph, rewrite, .. } = *arguments;
-        let (timer, rng) = (Timer { comm, device, graph, rewrite }, shared_rng(comm)?);
+        let (timer, rng) = (CallTimer { comm, device, graph, rewrite }, shared_rng(comm)?);
         let (start, mut warmed_up) = (Instant::now(), [u8::from(arguments.iters.is_some())]);
         while warmed_up == [0] {
             warmed_up = [u8::from(start.elapsed() >= WARM_UP_TIME)];

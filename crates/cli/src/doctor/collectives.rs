@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::finding::{FIND_THE_PATH, Finding};
 use super::links::{HostRanks, LinkMeasurement};
-use crate::timing::{Timer, bus_factor, checkable_data, shared_rng};
+use crate::timing::{CallTimer, bus_factor, checkable_data, shared_rng};
 use crate::units::{bandwidth_name, size_name, time_name};
 
 pub(super) const CHECK: &str = "collective";
@@ -47,7 +47,7 @@ pub(super) fn examine(
     let large = ((slowest * 1e9 * SECONDS_ON_SLOWEST_LINK) as usize).clamp(MIN_BYTES, max_bytes);
     let (ranks, data, mut rng) = (comm.size(), checkable_data()?, shared_rng(comm)?);
     let (mut measurements, mut findings) = (Vec::new(), Vec::new());
-    let timer = |graph| Timer { comm, device, graph, rewrite: false };
+    let timer = |graph| CallTimer { comm, device, graph, rewrite: false };
 
     for collective in Case::COLLECTIVES {
         let mut case_of = |data_type: DataType, bytes: usize| {

@@ -8,7 +8,7 @@ use allring_testkit::Failure;
 
 use super::exchange::{Recipients, collect, group_equal, with_keepalive_calls};
 use super::finding::{Finding, Severity, reason};
-use super::report::{DoctorReport, JOB, Output};
+use super::report::{DoctorReport, JOB, ReportArguments};
 use super::variables::{hide_secrets, host_label};
 use super::{cpu, paths, traffic};
 use crate::stderr::print_error;
@@ -19,7 +19,7 @@ pub(super) fn examine(
     own: Vec<Finding>,
     examine_host: impl FnOnce() -> Vec<Finding> + Send,
     timeout: Duration,
-    output: &Output,
+    output: &ReportArguments,
 ) -> Result<bool, Failure> {
     let mut report = DoctorReport::new(own);
     // A launcher may kill rank 0 as soon as another rank fails, so the file is kept up to date.

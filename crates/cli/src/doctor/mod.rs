@@ -25,14 +25,14 @@ use allring_base::variables::{LAUNCH_ADDRESS, REJOIN, parse_switch};
 use allring_testkit::Failure;
 use finding::Finding;
 use probe::Probe;
-use report::{DoctorReport, Output};
+use report::{DoctorReport, ReportArguments};
 use variables::Variables;
 
 #[derive(clap::Args)]
 #[command(after_help = "The exit status is 1 if anything is broken. Warnings leave it 0.")]
 pub(crate) struct Arguments {
     #[command(flatten)]
-    output: Output,
+    output: ReportArguments,
     /// Deadline for each check, and for a launcher's ranks to meet
     #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..))]
     timeout: u32,

@@ -19,7 +19,7 @@ const RANKS_NAMED: usize = 4;
 pub(super) const JOB: &str = "job";
 
 #[derive(clap::Args)]
-pub(super) struct Output {
+pub(super) struct ReportArguments {
     /// Print one JSON document
     #[arg(long)]
     json: bool,
@@ -28,7 +28,7 @@ pub(super) struct Output {
     report: Option<PathBuf>,
 }
 
-impl Output {
+impl ReportArguments {
     fn save(&self, json: &str) -> Result<(), Failure> {
         let Some(file) = &self.report else { return Ok(()) };
         Ok(std::fs::write(file, json)
@@ -57,7 +57,7 @@ impl DoctorReport {
     }
 
     /// Returns whether nothing is broken.
-    pub(super) fn write(mut self, output: &Output) -> Result<bool, Failure> {
+    pub(super) fn write(mut self, output: &ReportArguments) -> Result<bool, Failure> {
         let json = self.finish()?;
         let saved = output.save(&json);
         match output.json {
@@ -68,7 +68,11 @@ impl DoctorReport {
     }
 
     /// Writes the file as it should stay if this process is killed before `next`.
-    pub(super) fn save_unfinished(&self, output: &Output, next: &str) -> Result<(), Failure> {
+    pub(super) fn save_unfinished(
+        &self,
+        output: &ReportArguments,
+        next: &str,
+    ) -> Result<(), Failure> {
         let (mut report, message) = (self.clone(), format!("the doctor was ended before {next}"));
         let advice = "Read the launcher's output, which says what ended the job.";
         report.findings.push(Finding::error(JOB, message, advice));

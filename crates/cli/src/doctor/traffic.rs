@@ -11,7 +11,7 @@ use super::links::{self, HostRanks, LinkMeasurement};
 
 /// The same on every rank, unless a call failed.
 #[derive(Default)]
-pub(super) struct Traffic {
+pub(super) struct TrafficResults {
     pub links: Vec<LinkMeasurement>,
     pub collectives: Vec<CollectiveMeasurement>,
     pub findings: Vec<Finding>,
@@ -26,9 +26,9 @@ pub(super) fn examine(
     options: &Options,
     gpu: Option<usize>,
     hosts: &[Vec<usize>],
-) -> (Traffic, Option<Finding>) {
+) -> (TrafficResults, Option<Finding>) {
     let options = gpu.into_iter().fold(options.clone(), Options::cuda_device);
-    let mut traffic = Traffic::default();
+    let mut traffic = TrafficResults::default();
     let examined = Communicator::from_env_with(&options).map_err(Failure::from).and_then(|comm| {
         let device = gpu.map_or(Ok(TestDevice::Host), TestDevice::cuda)?;
         measure(&comm, &device, hosts, &mut traffic).inspect_err(|_| comm.abort())
@@ -44,7 +44,7 @@ fn measure(
     comm: &Communicator,
     device: &TestDevice,
     hosts: &[Vec<usize>],
-    traffic: &mut Traffic,
+    traffic: &mut TrafficResults,
 ) -> Result<(), Failure> {
     let with_nics = |ranks: &Vec<usize>| {
         let nics = ranks.iter().map(|&rank| comm.nic_of(rank)).collect::<Result<Vec<_>, _>>()?;
