@@ -133,8 +133,8 @@ struct PeerArgs {
 
 // What follows the sum in a fused all-reduce.
 struct NormParams {
-  char* data;  // The sums, which become the result. Null if there is no norm.
-  char* residual;
+  char* data;      // The output. A norm by itself reads the sums from there.
+  char* residual;  // Null if the kernel is not to apply the norm.
   const char* weight;
   char* quantized;  // May be null.
   char* scales;     // One float to read, or with `per_row` one to write for each row.
@@ -166,7 +166,7 @@ struct CollectiveParams {
   u32 blocks;
   u32 only_sends;  // Whether an LL call may end without hearing from the peers.
   u32 buffered;    // Whether it is a Direct all-reduce in one shot. See direct.cuh.
-  u32 block_rows;  // With a norm, how many rows are in a chunk.
+  u32 chunk_rows;  // Not 0 in a call for fused.cu, whose chunks are whole rows.
   NormParams norm;
   BufferLayout buffer_layout;
   PeerArgs peers[MAX_PEERS];

@@ -181,6 +181,14 @@ struct Block {
     return (blockIdx.x * 2 + (u32(shared.before.calls) - calls_back) % 2) * call.ranks + from;
   }
 
+  // The first of the slots at rank `at` that this block's `stage` writes. There is one for each
+  // peer.
+  __device__ char* slots(u32 at, u32 stage) const {
+    const u32 set = blockIdx.x * 2 + (u32(shared.before.signals) + stage) % 2;
+    return staging(at) + call.buffer_layout.slots +
+           set * (call.ranks - 1) * call.buffer_layout.tile;
+  }
+
   __device__ u64* flag(u32 at, u32 from) const {
     return (u64*)(staging(at) + call.buffer_layout.flags) + blockIdx.x * MAX_PEERS + from;
   }

@@ -5,6 +5,7 @@
 // stage at a time and makes the stream wait in between, so that no kernel has to.
 #include "collective.cuh"
 #include "ll.cuh"
+#include "simple.cuh"
 
 // These return false if the block has failed, and has poisoned its output.
 __device__ inline bool give_up(const Block& block) {
@@ -25,30 +26,19 @@ __device__ inline bool run_staged(const Block& block) {
   return give_up(block);
 }
 
-__device__ inline bool run_large(const Block& block) {
+__device__ inline bool run_general(const Block& block) {
   const CollectiveParams& call = block.call;
-  // In a register, it would make the copies spill.
-  __shared__ volatile bool alive;
-  const bool begun = block.begin();
-  if (threadIdx.x == 0) alive = begun;
-  if (begun && open_call(block)) {
-    if (call.protocol == DIRECT && call.last_stage == 0) return true;
+  return run_large(block, [&] {
+    if (block.runs(0)) block.send_header();
+    if (call.protocol == DIRECT) {
+      if (call.last_stage == 0) return true;
+      DirectProtocol{block, call}.handshake();
+      if (block.all_failed()) return false;
+    }
     // The host launches all stages at once wherever a buffer can be out of reach.
     const bool is_direct = call.protocol == DIRECT && block.shared.all_reachable;
-    if (is_direct ? DirectProtocol{block, call}.run() : SimpleProtocol<true>{block, call}.run())
-      return true;
-  }
-  __syncthreads();
-  fail_call(block, alive);
-  return false;
-}
-
-template <class Run>
-__device__ inline void run_alone(const CollectiveParams& call, BlockState& shared, Run run) {
-  if (call.ranks == 0) return;
-  const Block block(call, shared);
-  await_earlier_kernels();
-  if (!run(block)) shared.waiter.hold();
+    return is_direct ? DirectProtocol{block, call}.run() : SimpleProtocol<true>{block, call}.run();
+  });
 }
 
 // The usual calls have kernels of their own, which are shorter and keep everything in registers.
@@ -67,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     collective(const __grid_constant__ CollectiveParams call) {
   __shared__ BlockState shared;
-  run_alone(call, shared, [](const Block& block) { return run_large(block); });
+  run_alone(call, shared, [](const Block& block) { return run_general(block); });
 }
 
 // For one thread of each block, after a barrier. Waits until all blocks have ended call `index`.
@@ -100,7 +90,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     __syncthreads();
     if (blockIdx.x < call.blocks) {
       const Block block(call, shared);
-      failed |= !(call.protocol == LL ? run_ll(block) : run_large(block));
+      failed |= !(call.protocol == LL ? run_ll(block) : run_general(block));
     }
     __syncthreads();
     if (threadIdx.x == 0) await_other_blocks(call, index, index + 1 == fused.calls, between);

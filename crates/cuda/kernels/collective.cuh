@@ -1,21 +1,29 @@
-// How a block begins a call that is too large for LL, and how it ends one that has failed.
+// How a block begins a call, and how it ends one that has failed.
 #pragma once
 #include "direct.cuh"
-#include "simple.cuh"
 
-// Returns false if the block has failed. A Direct call has its peers' headers after this, unless
-// only its first stage was launched.
-__device__ inline bool open_call(const Block& block) {
-  if (block.runs(0)) block.send_header();
-  if (block.call.protocol != DIRECT || block.call.last_stage == 0) return true;
-  DirectProtocol{block, block.call}.handshake();
-  return !block.all_failed();
+// For a kernel with one call. `run` returns false if the block has failed.
+template <class Run>
+__device__ inline void run_alone(const CollectiveParams& call, BlockState& shared, Run run) {
+  if (call.ranks == 0) return;
+  const Block block(call, shared);
+  await_earlier_kernels();
+  if (!run(block)) shared.waiter.hold();
 }
 
-// `was_alive` says that the communicator had not failed when the call began.
-__device__ inline void fail_call(const Block& block, bool was_alive) {
+// Whether the communicator had not failed when the call began. In a register, it would make the
+// copies spill.
+__shared__ volatile bool was_alive;
+
+// For a call that may be Direct. If `run` returns false, so does this, with the output poisoned.
+template <class Run>
+__device__ inline bool run_large(const Block& block, Run run) {
+  const bool begun = block.begin();
+  if (threadIdx.x == 0) was_alive = begun;
+  if (begun && run()) return true;
   block.abort_all_ranks();
   if (block.call.protocol == DIRECT && (was_alive || !block.runs(0)))
     DirectProtocol{block, block.call}.withdraw();
   block.poison_output();
+  return false;
 }

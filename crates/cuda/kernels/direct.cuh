@@ -20,6 +20,10 @@ struct DirectProtocol {
   // A longer gap between two polls means that the GPU was not running this process.
   static constexpr u64 MAX_GAP_NS = 250000000;
 
+  __device__ bool only_reads() const { return call.buffered || call.chunk_rows; }
+  // The signal with which a block says that it is done with its peers' buffers.
+  __device__ u32 last_signal() const { return call.chunk_rows ? call.tiles : 1; }
+
   // Receives the headers, and fails the block if any rank has set the abort flag. Of a block that
   // sends its header and then reads the flag, and one that sets the flag and then reads the
   // headers, at least one sees the other. The fence for that overlaps the wait for the headers.
@@ -27,7 +31,7 @@ struct DirectProtocol {
   __device__ void handshake() const {
     if (block.in_header_warp()) {
       block.receive_headers<DIRECT>(true);
-    } else if (block.is_peer(block.header_target()) && !(call.buffered && call.reachable > 1)) {
+    } else if (block.is_peer(block.header_target()) && !(only_reads() && call.reachable > 1)) {
       full_fence();
       if (load_relaxed(&call.wait_context.abort_flag->failed))
         block.shared.waiter.fail(STOPPED, block.header_target());
@@ -78,7 +82,7 @@ struct DirectProtocol {
     const u32 peer = block.awaited_rank();
     if (block.is_peer(peer) && !(block.shared.inactive_ranks >> peer & 1)) {
       u64 last = nanoseconds(), waited = 0, limit = DRAIN_NS;
-      while (!block.has_signalled(peer, 1)) {
+      while (!block.has_signalled(peer, last_signal())) {
         const u64 now = nanoseconds();
         waited += min(now - last, MAX_GAP_NS), last = now;
         if (waited > 1000000 && load_relaxed(&call.wait_context.status->departed[peer]))

@@ -64,7 +64,8 @@ __device__ inline void fence() { asm volatile("fence.acq_rel.sys;" ::: "memory")
 // Also keeps an earlier store ahead of a later load.
 __device__ inline void full_fence() { asm volatile("fence.sc.sys;" ::: "memory"); }
 
-// A kernel that is launched to overlap the one before it may touch no memory before this.
+// A kernel that is launched to overlap the one before it may touch nothing before this that an
+// earlier kernel could still be using.
 __device__ inline void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -98,6 +99,8 @@ __device__ inline uint4* dynamic_shared() {
 }
 
 constexpr int VECTOR = 16;
+// A *stripe* has a vector for each thread of a block.
+constexpr u32 STRIPE = THREADS * VECTOR;
 
 __device__ inline bool is_aligned(const void* at, u64 to = VECTOR) { return (u64)at % to == 0; }
 

@@ -222,6 +222,54 @@ __device__ inline uint4 pack(const Bf16&, const float (&wide)[N]) {
 }
 #endif
 
+// Adds in f32, and rounds.
+template <class Codec>
+__device__ inline uint4 add_vectors(const Codec& codec, uint4 a, uint4 b) {
+  float sums[sizeof(a) / Codec::BYTES];
+#pragma unroll
+  for (int i = 0; i < sizeof(a) / Codec::BYTES; i++)
+    sums[i] =
+        add(codec.widen(element<Codec::BYTES>(a, i)), codec.widen(element<Codec::BYTES>(b, i)));
+  return pack(codec, sums);
+}
+
+// Adding in a 16-bit type gives the same bits, since f32 has at least two more than twice its
+// digits.
+__device__ inline uint4 add_vectors(const Fp16&, uint4 a, uint4 b) {
+  const auto add_pairs = [](u32 a, u32 b) {
+    asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  };
+  return {add_pairs(a.x, b.x), add_pairs(a.y, b.y), add_pairs(a.z, b.z), add_pairs(a.w, b.w)};
+}
+
+#if __CUDA_ARCH__ >= 900
+__device__ inline uint4 add_vectors(const Bf16&, uint4 a, uint4 b) {
+  const auto add_pairs = [](u32 a, u32 b) {
+    asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  };
+  return {add_pairs(a.x, b.x), add_pairs(a.y, b.y), add_pairs(a.z, b.z), add_pairs(a.w, b.w)};
+}
+#endif
+
+template <int N>
+__device__ inline uint4 pack_e4m3(const float (&wide)[N]) {
+#if __CUDA_ARCH__ >= 890
+  // The instruction's NaN is ours.
+  u32 words[4] = {};
+#pragma unroll
+  for (int i = 0; i < N; i += 2) {
+    u16 pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(wide[i + 1]), "f"(wide[i]));
+    words[i / 4] |= u32(pair) << i % 4 * 8;
+  }
+  return make_uint4(words[0], words[1], words[2], words[3]);
+#else
+  return pack(Fp8(true), wide);
+#endif
+}
+
 // Rounds a vector of floats to bf16 or f16, in the first half of the result.
 __device__ inline uint4 narrow_vector(uint4 floats, DataType type) {
   const float wide[4] = {__uint_as_float(floats.x), __uint_as_float(floats.y),

@@ -38,9 +38,7 @@ struct SimpleProtocol {
 
   // The slot at rank `at` that `from` writes in `stage`.
   __device__ char* slot(u32 at, u32 from, u32 stage) const {
-    const u32 set = blockIdx.x * 2 + (u32(block.shared.before.signals) + stage) % 2;
-    return block.staging(at) + call.buffer_layout.slots +
-           (set * (call.ranks - 1) + from - (from > at)) * call.buffer_layout.tile;
+    return block.slots(at, stage) + (from - (from > at)) * call.buffer_layout.tile;
   }
 
   __device__ bool two_shot() const { return call.flow >= TWO_SHOT; }

@@ -182,7 +182,7 @@ pub(crate) struct CollectiveParams {
     pub blocks: u32,
     pub only_sends: u32,
     pub buffered: u32,
-    pub block_rows: u32,
+    pub chunk_rows: u32,
     pub norm: NormParams,
     pub buffer_layout: BufferLayout,
     pub peers: [PeerArgs; MAX_PEERS],
@@ -498,7 +498,7 @@ mod tests {
             CollectiveParams {
                 wait_context signature scalar scalar_on_device rank ranks flow protocol reachable pairwise
                 multicast element_shift line_shift tiles first_stage last_stage root blocks only_sends
-                buffered block_rows norm buffer_layout peers
+                buffered chunk_rows norm buffer_layout peers
             }
             FusedParams { calls words_each words }
             StreamSemaphore { phases released }

@@ -14,6 +14,7 @@ macro_rules! files {
 const FILES: &[(&str, &str)] = &files!(
     "abi.cuh",
     "block.cuh",
+    "chunk_norm.cuh",
     "collective.cu",
     "collective.cuh",
     "direct.cuh",
@@ -21,6 +22,7 @@ const FILES: &[(&str, &str)] = &files!(
     "fused.cu",
     "ll.cuh",
     "memory.cuh",
+    "norm.cu",
     "norm.cuh",
     "numbers.cuh",
     "one_sided.cu",
@@ -38,6 +40,7 @@ const PROGRAM: &str = r#"
 #include "semaphores.cu"
 #include "collective.cu"
 #include "fused.cu"
+#include "norm.cu"
 #include "one_sided.cu"
 #include "schedule.cu"
 #include "store.cu"

@@ -1,4 +1,4 @@
-//! The host's side of kernels/fused.cu.
+//! The host's side of kernels/norm.cu.
 
 use allring_base::{CollectiveArgs, InternalError};
 
@@ -40,7 +40,8 @@ pub(crate) fn is_aligned(norm: &NormParams) -> bool {
 /// Applies the call's norm, if it has one, in a kernel of its own.
 ///
 /// # Safety
-/// The context must be current, and the stream and the call's buffers valid until the stream is done.
+/// The context must be current, and the stream and the call's buffers valid until the stream is done. The call's
+/// all-reduce must be the latest launch on the stream.
 pub(crate) unsafe fn enqueue(
     DeviceContext { gpu, max_blocks, .. }: &DeviceContext,
     call: &CollectiveArgs,

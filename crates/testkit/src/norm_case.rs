@@ -168,11 +168,17 @@ impl<'d> CheckedNorm<'d> {
             .into())
     }
 
-    /// Whether the output is all NaN, as after a failed CUDA call.
+    /// All the arrays, and the guards between them.
+    pub fn contents(&self) -> Result<Vec<u8>, Failure> {
+        self.memory.read()
+    }
+
+    /// Whether the output and its quantised form are all NaN, as after a failed CUDA call.
     pub fn is_poisoned(&self) -> Result<bool, Failure> {
         let (all, size) = (self.memory.read()?, self.case.data_type.size());
         let is_nan = |element: &[u8]| element[size - 1] & 0x7f == 0x7f && element[size - 2] == 0xff;
-        Ok(all[self.arrays[1].clone()].chunks(size).all(is_nan))
+        Ok(all[self.arrays[1].clone()].chunks(size).all(is_nan)
+            && all[self.arrays[4].clone()].iter().all(|byte| byte & 0x7f == 0x7f))
     }
 
     pub fn run(&mut self, comm: &Communicator) -> Result<(), Failure> {

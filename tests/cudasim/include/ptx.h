@@ -24,6 +24,30 @@ inline void cvt_rn_bf16x2_f32(u32& to, float high, float low) {
   to = round(high) << 16 | round(low);
 }
 
+// The nearest of the finite values, of which those with an even code win ties.
+inline void cvt_rn_satfinite_e4m3x2_f32(u16& to, float high, float low) {
+  const auto round = [](float value) -> u32 {
+    if (value != value) return 0x7f;
+    const float magnitude = min(fabsf(value), 448.0f);
+    const int exponent = max(int(__float_as_uint(magnitude) >> 23) - 127, -6);
+    const u32 eighths = __builtin_rintf(__builtin_ldexpf(magnitude, 3 - exponent));
+    return 8 * (exponent + 6) + eighths | __float_as_uint(value) >> 31 << 7;
+  };
+  to = round(high) << 8 | round(low);
+}
+
+inline void add_rn_f16x2(u32& to, u32 a, u32 b) {
+  const auto sum = [](u16 a, u16 b) -> u32 {
+    const float wide = sim_widen_f16(a) + sim_widen_f16(b);
+    return wide != wide ? 0x7fff : sim_narrow_f16(wide);
+  };
+  to = sum(a >> 16, b >> 16) << 16 | sum(a, b);
+}
+inline void add_rn_bf16x2(u32& to, u32 a, u32 b) {
+  const auto sum = [](u32 a, u32 b) { return __uint_as_float(a << 16) + __uint_as_float(b << 16); };
+  cvt_rn_bf16x2_f32(to, sum(a >> 16, b >> 16), sum(a, b));
+}
+
 inline void fence_acq_rel_gpu() { sim_fence(false); }
 inline void fence_acq_rel_sys() { sim_fence(true); }
 inline void fence_sc_sys() { sim_fence(true); }

@@ -3,7 +3,7 @@
 use std::num::NonZero;
 
 use allring::Window;
-use allring_testkit::{CheckedNorm, NormCase};
+use allring_testkit::{CheckedNorm, NormCase, Quantization};
 
 use super::*;
 use crate::inference_checks::{self as checks, PutRig, on};
@@ -30,9 +30,14 @@ fn in_window(comm: &Communicator, body: impl FnOnce(&TestDevice)) {
     comm.barrier().unwrap();
 }
 
-/// Rows of 4,096 that are too many for the LL protocol, and few enough for one kernel.
-fn fused_rows() -> usize {
-    real_or_simulated(40, 7)
+/// How many rows of 4,096 two ranks' fused kernels take in one shot, and in two shots of several tiles.
+fn fused_rows() -> [usize; 2] {
+    real_or_simulated([40, 1100], [7, 70])
+}
+
+/// A case that does not narrow, as the fused kernels need.
+fn fusable(hidden: usize, rows: usize, rng: &mut Rng) -> NormCase {
+    NormCase { narrows: false, ..NormCase::random(hidden, rows, rng) }
 }
 
 fn uses_windows_directly(ranks: RankLayout) -> bool {
@@ -53,11 +58,6 @@ fn a_row_has_the_hosts_bits_in_any_batch_on_every_gpu() {
         if !is_simulated() || setting("DIRECTLY") {
             in_window(&comm, |device| {
                 checks::narrowing_rounds_once(&comm, device, &[largest + 3]);
-                let mut rng = Rng::new(9);
-                for shift in [0, 0, 0, 0, comm.rank()] {
-                    let case = NormCase::random(2048, fused_rows(), &mut rng);
-                    CheckedNorm::new(case, &comm, device, shift).unwrap().run(&comm).unwrap();
-                }
                 checks::a_row_has_the_same_bits_in_any_batch(&comm, device, hiddens, largest + 1);
             });
         }
@@ -70,12 +70,67 @@ fn a_row_has_the_hosts_bits_in_any_batch_on_every_gpu() {
         .filter(|&ranks| !is_simulated() || gpu_count() <= 2 || matches!(ranks, Processes(_)))
     {
         let directly = matches!(ranks, Processes(_)) && uses_windows_directly(ranks);
-        let job = job(ranks)
-            .set("DIRECTLY", directly)
-            .set("NCCL_DEBUG", "INFO")
-            .set("NCCL_DEBUG_SUBSYS", "TUNING");
-        let is_direct = |line: &str| line.contains("rms-norm") && line.contains("Direct kernel");
-        assert!(job.run()[0].lines().any(is_direct) || !directly);
+        job(ranks).set("DIRECTLY", directly).run();
+    }
+}
+
+/// Checks one call, and then that calls with no wait between them do what they do with one.
+fn check_repeated(comm: &Communicator, device: &TestDevice, case: NormCase, shift: usize) {
+    let mut norm = CheckedNorm::new(case, comm, device, shift).unwrap();
+    norm.run(comm).unwrap();
+    comm.run(norm.call().unwrap()).unwrap();
+    comm.synchronize().unwrap();
+    let due = norm.contents().unwrap();
+    norm.reset().unwrap();
+    // It uses the same slots, without first waiting for the peers.
+    let mut staged = sum(comm, device, real_or_simulated(100_000, 5000), case.seed);
+    comm.run(norm.call().unwrap()).unwrap();
+    comm.run(norm.call().unwrap()).unwrap();
+    staged.run(comm).unwrap();
+    assert!(norm.contents().unwrap() == due, "{case:?}");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_fused_kernels_give_the_hosts_bits_on_every_gpu_whatever_each_rank_uses() {
+    each_gpu_rank(|comm, plain| {
+        let mut rng = Rng::new(comm.size() as u64);
+        let sizes = real_or_simulated(
+            &[16, 80, 280, 400, 1000, 1900, 4000, 9000][..],
+            &[16, 50, 110, 230, 600],
+        );
+        for (index, kibibytes) in sizes.iter().enumerate() {
+            // On a window, and then with the last rank's memory unaligned, or outside a window.
+            for (shift, outside) in [(0, false), (4 * (index % 2), index % 2 == 0)] {
+                let mut case = fusable(0, 0, &mut rng);
+                let segments = rng.pick(&[1, 3, 14, 16, 28, 32, 32]);
+                case.hidden = 512 * segments / case.data_type.size();
+                case.rows = (2 * kibibytes / segments).max(1);
+                case.in_place |= !outside;
+                let is_last = comm.rank() + 1 == comm.size();
+                in_window(&comm, |window| {
+                    let device = if outside && is_last { plain } else { window };
+                    check_repeated(&comm, device, case, if is_last { shift } else { 0 });
+                });
+            }
+        }
+    });
+    let usual = real_or_simulated(
+        &[Processes(2), Processes(4), Processes(8), Threads(2)][..],
+        &[Processes(2), Threads(2)],
+    );
+    for ranks in layouts(usual.iter().copied()) {
+        let is_fused = matches!(ranks, Processes(_)) || ranks.size() <= gpu_count();
+        let is_wanted = gpu_count() <= 2 || matches!(ranks, Processes(_));
+        if !(is_fused && is_wanted && uses_windows_directly(ranks)) {
+            continue;
+        }
+        let job = job(ranks).set("NCCL_DEBUG", "INFO").set("NCCL_DEBUG_SUBSYS", "TUNING");
+        let output = job.run().pop().unwrap();
+        for protocol in ["Direct kernel", "Simple kernel"] {
+            let lines = output.lines().filter(|line| line.contains(protocol)).collect::<String>();
+            assert_says(lines, &["fused in one shot", "fused in two shots"]);
+        }
     }
 }
 
@@ -98,7 +153,7 @@ fn collectives_on_windows_match_the_oracle_whatever_the_peers_use() {
                 for device in [plain, second].map(|odd| if comm.rank() == 1 { odd } else { first })
                 {
                     sum(&comm, device, count, rng.bits()).run(&comm).unwrap();
-                    let case = NormCase::random(4096, fused_rows(), &mut rng);
+                    let case = fusable(4096, fused_rows()[0], &mut rng);
                     CheckedNorm::new(case, &comm, device, 0).unwrap().run(&comm).unwrap();
                 }
             });
@@ -136,8 +191,8 @@ fn a_graph_repeats_fused_calls_puts_and_waits() {
         let (mut rig, peer) = (PutRig::new(&comm, &puts, 100_000), 1 - comm.rank());
         in_window(&comm, |device| {
             let (stream, mut rng) = (device.stream().unwrap(), Rng::new(5));
-            let mut norms = [1, fused_rows()].map(|rows| {
-                CheckedNorm::new(NormCase::random(4096, rows, &mut rng), &comm, device, 0).unwrap()
+            let mut norms = [1, fused_rows()[0], fused_rows()[1]].map(|rows| {
+                CheckedNorm::new(fusable(4096, rows, &mut rng), &comm, device, 0).unwrap()
             });
             let fused = stream
                 .capture(|| {
@@ -177,11 +232,9 @@ fn a_failed_fused_call_leaves_nan() {
     each_gpu_rank(|comm, _| {
         let device = shareable(&comm);
         let _window = register_all(&comm, &device);
-        let case = NormCase::random(
-            2048 << comm.rank(),
-            setting::<usize>("ROWS") >> comm.rank(),
-            &mut Rng::new(1),
-        );
+        let (hidden, rows) = (2048 << comm.rank(), setting::<usize>("ROWS") >> comm.rank());
+        let case = fusable(hidden, rows, &mut Rng::new(1));
+        let case = NormCase { quantization: Quantization::PerRow, ..case };
         let (mut norm, stream) =
             (CheckedNorm::new(case, &comm, &device, 0).unwrap(), device.stream().unwrap());
         let graph = stream.capture(|| Ok::<_, Failure>(_ = comm.run(norm.call()?)?)).unwrap();
@@ -192,7 +245,9 @@ fn a_failed_fused_call_leaves_nan() {
         assert!(norm.is_poisoned().unwrap());
     });
     for ranks in distinct([Processes(2), Hosts(2, 1)]) {
-        [2, 2 * fused_rows()].iter().for_each(|rows| drop(job(ranks).set("ROWS", rows).run()));
+        for rows in [1].iter().chain(&fused_rows()) {
+            job(ranks).set("ROWS", 2 * rows).run();
+        }
     }
 }
 
@@ -224,17 +279,12 @@ fn freeing_a_window_during_a_call_corrupts_nothing() {
 fn signalled_a_peer_that_dies_in_calls_on_a_window_or_before_a_signal_is_named() {
     each_gpu_rank(|comm, _| {
         let device = shareable(&comm);
-        if setting("WAITS") {
+        if setting::<usize>("ROWS") == 0 {
             return checks::a_wait_names_a_peer_that_never_signals(comm, &device);
         }
         let _window = register_all(&comm, &device);
-        let mut norm = CheckedNorm::new(
-            NormCase::random(4096, fused_rows(), &mut Rng::new(2)),
-            &comm,
-            &device,
-            0,
-        )
-        .unwrap();
+        let case = fusable(4096, setting("ROWS"), &mut Rng::new(2));
+        let mut norm = CheckedNorm::new(case, &comm, &device, 0).unwrap();
         let error = loop {
             norm.reset().unwrap();
             match norm.run(&comm) {
@@ -248,8 +298,8 @@ fn signalled_a_peer_that_dies_in_calls_on_a_window_or_before_a_signal_is_named()
         let alone = comm.shrink().unwrap().communicator;
         sum(&alone, &device, 1000, 1).run(&alone).unwrap();
     });
-    for waits in [false, true] {
-        let mut job = job(Processes(2)).set("WAITS", waits).set("ENDING", "kill").start();
+    for rows in [0].iter().chain(&fused_rows()) {
+        let mut job = job(Processes(2)).set("ROWS", rows).set("ENDING", "kill").start();
         job.await_flag("idle");
         job.signal(1, Signal::KILL);
         job.succeed([0]);

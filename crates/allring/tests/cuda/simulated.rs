@@ -99,7 +99,7 @@ fn a_missing_system_fence_is_caught() {
 #[ignore = "needs simulated GPUs"]
 fn a_staging_slot_that_is_reused_too_early_is_caught() {
     sum_until_caught();
-    let patch = "simple.cuh|signals) + stage) % 2|signals) + stage) % 1";
+    let patch = "block.cuh|signals) + stage) % 2|signals) + stage) % 1";
     assert_caught(on_two_gpus(Processes(2)).set("CUDA_SIM_PATCH", patch), 2, "wrong elements");
 }
 

@@ -4,25 +4,22 @@ use allring_base::{Collective, CollectiveArgs, Layout, Rank};
 
 use crate::abi::{ChunkedSpan, CollectiveParams, DataFlow, Protocol};
 use crate::gpu::Grid;
-use crate::norm;
 use crate::topology::LocalTopology;
 
 /// Up to this many bytes sent, one trip with twice the bytes beats a fence.
 const MAX_LL_BYTES: usize = 256 << 10;
 /// Up to this many bytes sent, a call is one-shot: every rank that needs the result gets all the data, to
 /// save a stage.
-const MAX_ONE_SHOT_BYTES: usize = 2 << 20;
+pub(super) const MAX_ONE_SHOT_BYTES: usize = 2 << 20;
 /// A block is only worth starting for this many bytes of a span.
 const BYTES_PER_BLOCK: usize = 8 << 10;
 /// An LL block is quickest with a vector of some rank for each thread of its first half.
 const LL_BYTES_PER_BLOCK: usize = 4 << 10;
 /// A launch that overlaps the kernel before it saves half a microsecond, but its blocks may be packed on
 /// the few multiprocessors that are free, which a long call would pay for.
-const MAX_EARLY_LAUNCH_TILES: u32 = 8;
+pub(super) const MAX_EARLY_LAUNCH_TILES: u32 = 8;
 /// A block of a one-shot all-reduce may have to keep its chunk in shared memory.
 const MAX_BUFFERED_BYTES: usize = 32 << 10;
-/// A block normalises one row at a time.
-const MAX_FUSED_ROWS: usize = 4;
 const VECTOR: usize = 16;
 const CACHE_LINE: usize = 128;
 /// What a warp copies at a time.
@@ -52,30 +49,23 @@ pub(crate) fn plan(
     let line_capacity = topology.buffer_layout.line_capacity as usize;
     let tile = topology.buffer_layout.tile as usize;
     let is_all_reduce = args.collective.pattern() == Collective::AllReduce;
-    let fits_one_shot = |grain: usize| {
-        let chunk = known.div_ceil(max_blocks * grain) * grain;
-        let runs_at_once = size > 1 && !topology.time_sliced;
-        runs_at_once && sent <= MAX_ONE_SHOT_BYTES && chunk <= tile.min(MAX_BUFFERED_BYTES)
+    let fits_one_shot = || {
+        let chunk = known.div_ceil(max_blocks * CACHE_LINE) * CACHE_LINE;
+        size > 1 && sent <= MAX_ONE_SHOT_BYTES && chunk <= tile.min(MAX_BUFFERED_BYTES)
     };
     let is_small = size > 1 && sent <= MAX_LL_BYTES && known <= max_blocks * line_capacity;
-    // A kernel can apply the norm itself if each block has one chunk, of whole rows.
-    let fused_row = norm::short_row(args).map(|row| row << narrowing).filter(|&row| {
-        let has_few_rows = known <= MAX_FUSED_ROWS * max_blocks * row;
-        !is_small && has_few_rows && fits_one_shot(row)
-    });
     let protocol = match is_small {
         true => Protocol::LL,
         false if topology.may_go_direct() => Protocol::Direct,
         false => Protocol::Simple,
     };
-    let grain = fused_row.unwrap_or(CACHE_LINE);
     let one_shot = match protocol {
         Protocol::LL => true,
         // No amount of data that fits the slots costs as much as another context switch.
         Protocol::Simple if topology.time_sliced => known <= max_blocks * tile,
-        // Between threads, one shot is quicker only with the norm.
-        Protocol::Direct => fused_row.is_some(),
-        Protocol::Simple if is_all_reduce => fits_one_shot(grain),
+        // Between threads, two shots are quicker.
+        Protocol::Direct => false,
+        Protocol::Simple if is_all_reduce => fits_one_shot(),
         Protocol::Simple => sent <= MAX_ONE_SHOT_BYTES,
     };
     let goes_direct = protocol == Protocol::Simple && in_windows && !topology.time_sliced;
@@ -97,17 +87,13 @@ pub(crate) fn plan(
     let longest = layout.longest() * element;
     let per_block = match protocol {
         Protocol::LL => LL_BYTES_PER_BLOCK / size.next_power_of_two(),
-        _ => fused_row.unwrap_or(BYTES_PER_BLOCK),
+        _ => BYTES_PER_BLOCK,
     };
-    let mut blocks =
+    let blocks =
         if pairwise { max_blocks } else { longest.div_ceil(per_block).clamp(1, max_blocks) };
-    // Every block must have a row.
-    if let Some(row) = fused_row {
-        blocks = (longest / row).div_ceil((longest / row).div_ceil(blocks));
-    }
     let tiles = |bytes: usize| bytes.div_ceil(blocks * tile).max(1);
     let chunk = |bytes: usize| {
-        let grain = if tiles(bytes) > 1 { BATCH } else { grain };
+        let grain = if tiles(bytes) > 1 { BATCH } else { CACHE_LINE };
         bytes.div_ceil(blocks * tiles(bytes)).next_multiple_of(grain)
     };
     let line_width = chunk(longest).div_ceil(VECTOR).next_power_of_two();
@@ -155,12 +141,6 @@ pub(crate) fn plan(
     let own = &mut call.peers[rank];
     if flow == DataFlow::Move && own.send == own.receive {
         (own.send.bytes, own.receive.bytes) = (0, 0);
-    }
-    // The addresses are this rank's alone, so they only decide whether a later kernel applies the norm.
-    if let Some((row, norm)) = fused_row.zip(norm::params(args))
-        && norm::is_aligned(&norm)
-    {
-        (call.norm, call.block_rows) = (norm, (chunk(longest) / row) as u32);
     }
     let stages = match protocol {
         Protocol::Direct => 2,

@@ -1,5 +1,6 @@
 //! The host's side of kernels/collective.cu: collectives between ranks that can all map each other's memory.
 
+mod fused;
 mod launch;
 
 use std::cell::Cell;
@@ -48,8 +49,8 @@ pub(crate) struct MappedPeers {
     staging_buffers: Vec<SharedBuffer>,
     /// Whether our kernels can use the plain allocations of every rank.
     peer_access: bool,
-    /// A bit for each protocol that the log has named.
-    announced: Cell<u8>,
+    /// A bit for each kernel that the log has named.
+    announced: Cell<u16>,
 }
 
 /// The calls that have yet to be enqueued, and the next stage of the first.
@@ -61,7 +62,7 @@ pub(crate) struct MappedLaunch {
 impl MappedLaunch {
     /// Whether its kernel applies a fused call's norm.
     pub(crate) fn normalizes(&self) -> bool {
-        self.plans.iter().any(|plan| plan.call.norm.data != 0)
+        self.plans.iter().any(|plan| plan.call.norm.residual != 0)
     }
 }
 
@@ -154,10 +155,11 @@ impl MappedPeers {
         watchdog: &Watchdog,
     ) -> KernelPlan {
         let mut plan = launch::plan(args, &self.topology, rank, windows.is_some());
+        fused::adapt(&mut plan, args, &self.topology);
         let call = &mut plan.call;
         call.wait_context =
             WaitContext { abort_flag: self.abort_flag(rank), ..watchdog.wait_context() };
-        call.reachable = is_reachable.into();
+        call.reachable = u32::from(is_reachable && call.protocol == Protocol::Direct);
         if let Some([input, output]) = windows.filter(|_| call.protocol == Protocol::Direct) {
             // Ranks that use the same windows have all mapped them. A header has room for 31 bits.
             let hash = (input.number << 32 | output.number).wrapping_mul(0x9e37_79b9_7f4a_7c15);
@@ -170,15 +172,17 @@ impl MappedPeers {
         for (args, staging) in call.peers.iter_mut().zip(&self.staging_buffers) {
             args.staging = staging.start();
         }
-        let bit = 1 << (call.protocol as u8 * 2 + u8::from(call.norm.data != 0));
+        let shots = fused::shots(call);
+        let bit = 1 << (call.protocol as usize * 3 + shots);
         if self.announced.replace(self.announced.get() | bit) & bit == 0 {
+            let fusion = ["", ", fused in one shot", ", fused in two shots"][shots];
             let (protocol, launches) =
                 (call.protocol, if self.topology.time_sliced { ", a stage at a time" } else { "" });
             log!(
                 Info,
                 Tuning,
                 rank,
-                "{} uses the {protocol:?} kernel via peer memory, on {} blocks{launches}",
+                "{} uses the {protocol:?} kernel via peer memory, on {} blocks{launches}{fusion}",
                 args.signature,
                 plan.grid.blocks
             );
@@ -208,7 +212,8 @@ impl MappedPeers {
         let has_root = matches!(call.flow, DataFlow::ReduceGather | DataFlow::ScatterAllGather);
         let kernel = match call.protocol {
             Protocol::LL => &gpu.small_collective,
-            _ if call.norm.data != 0 => &gpu.fused_all_reduce,
+            _ if fused::shots(call) == 1 => &gpu.one_shot_fused,
+            _ if fused::shots(call) == 2 => &gpu.two_shot_fused,
             Protocol::Simple if !has_root && !call.signature.has_wide_input() => {
                 &gpu.staged_collective
             }

@@ -1,0 +1,122 @@
+// The norm of a chunk of whole rows, which stays in a block's registers. A row is up to 32
+// *segments*, each with a vector for each lane of a warp. So one warp can add a row's segments.
+#pragma once
+#include "norm.cuh"
+
+constexpr u32 SEGMENT = WARP * VECTOR, MAX_STRIPES = 8;
+
+struct SegmentState {
+  float value;  // The segment's total, and then its row's result.
+  u32 index;    // In its row.
+};
+
+__shared__ SegmentState segment_states[MAX_STRIPES * WARPS];
+
+// This warp's segment of a stripe.
+__device__ inline SegmentState& own_segment(u32 stripe) {
+  return segment_states[stripe * WARPS + thread_index() / WARP];
+}
+
+// The rows of a chunk.
+struct Rows {
+  u32 first, count;
+  u32 segments;  // In each.
+
+  // Combines, for each row, the threads' values for their vectors. The row's result is what
+  // `finish` makes of that and the row's number. A whole warp calls it.
+  template <int Stripes, class Combine, class Finish>
+  __device__ void combine(const float (&values)[Stripes], Combine combine, Finish finish) const {
+    const u32 lane = thread_index() % WARP;
+    const float own = across_warp(values, combine);
+    if (lane < Stripes) own_segment(lane).value = own;
+    __syncthreads();
+#pragma unroll 1
+    for (u32 row = thread_index() / WARP; row < count; row += WARPS) {
+      SegmentState* states = segment_states + row * segments;
+      const float total = across_warp(lane < segments ? states[lane].value : 0, combine);
+      const float result = finish(total, first + row);
+      if (lane < segments) states[lane] = {result, lane};
+    }
+    __syncthreads();
+  }
+};
+
+// A thread's vectors of a chunk, one in each stripe. All arrays are aligned.
+template <int Stripes>
+struct Chunk {
+  u64 start;  // Of the thread's first vector.
+  int left;   // The chunk's bytes from there on.
+  uint4 x[Stripes];
+
+  __device__ Chunk(u64 chunk_start, u32 bytes) {
+    const u32 at = thread_index() * VECTOR;
+    start = chunk_start + at, left = bytes - at;
+  }
+
+  __device__ bool has(int stripe) const { return stripe * int(STRIPE) < left; }
+
+  // These take the address of the thread's first vector.
+  __device__ uint4 read(const char* at, int stripe, Access access = {}) const {
+    return has(stripe) ? access.load(at + stripe * STRIPE) : uint4{};
+  }
+
+  __device__ void load(const char* at, Access access) {
+#pragma unroll
+    for (int i = 0; i < Stripes; i++) x[i] = read(at, i, access);
+  }
+
+  __device__ void store(char* at, Access access = {}) const {
+#pragma unroll
+    for (int i = 0; i < Stripes; i++)
+      if (has(i)) access.store(at + i * STRIPE, x[i]);
+  }
+
+  // Calls `act` with the norm's arithmetic, and each stripe that the thread has a vector of.
+  template <class Act>
+  __device__ void for_each(const NormParams& norm, Act act) const {
+    with_norm(norm, [&](auto typed) {
+#pragma unroll
+      for (int i = 0; i < Stripes; i++)
+        if (has(i)) act(typed, i);
+    });
+  }
+
+  // Stores the new residual, and turns it into the result, which it stores too if `stores_result`.
+  // The weights are in dynamic shared memory.
+  __device__ void normalize(const NormParams& norm, const Rows& rows, Access access,
+                            bool stores_result) {
+    float squares[Stripes] = {};
+    for_each(norm, [&](auto typed, int i) {
+      access.store(norm.residual + start + i * STRIPE, x[i]);
+      squares[i] = typed.squares(x[i]);
+    });
+    rows.combine(squares, Add(), [&](float total, u32) { return norm_factor(norm, total); });
+    for_each(norm, [&](auto typed, int i) {
+      const SegmentState segment = own_segment(i);
+      const uint4 weights = dynamic_shared()[segment.index * WARP + thread_index() % WARP];
+      x[i] = typed.scale(x[i], segment.value, weights);
+      if (stores_result) access.store(norm.data + start + i * STRIPE, x[i]);
+    });
+  }
+
+  // Stores the result as fp8, if the call asks for that.
+  __device__ void quantize(const NormParams& norm, const Rows& rows) const {
+    if (!norm.quantized) return;
+    float* scales = (float*)norm.scales;
+    if (norm.per_row) {
+      float largest[Stripes] = {};
+      for_each(norm, [&](auto typed, int i) { largest[i] = typed.largest(x[i]); });
+      rows.combine(largest, Larger(), [&](float magnitude, u32 row) {
+        const float scale = row_scale(magnitude);
+        if (thread_index() % WARP == 0) scales[row] = __uint_as_float(Fp32().narrow(scale));
+        return __fdiv_rn(1, scale);
+      });
+    }
+    const float given = norm.per_row ? 0 : __fdiv_rn(1, *scales);
+    for_each(norm, [&](auto typed, int i) {
+      constexpr u32 N = typed.N;
+      store_aligned<N>(norm.quantized + start / (VECTOR / N) + i * THREADS * N,
+                       typed.quantize(x[i], norm.per_row ? own_segment(i).value : given));
+    });
+  }
+};
