@@ -181,8 +181,9 @@ struct Block {
     return (blockIdx.x * 2 + (u32(shared.before.calls) - calls_back) % 2) * call.ranks + from;
   }
 
-  // The first of the slots at rank `at` that this block's `stage` writes. There is one for each
-  // peer.
+  // The slots at rank `at` that this block's `stage` writes, which have room for a chunk from each
+  // peer. Stages take turns with two sets, from one call to the next too. So a stage may write as
+  // soon as the one before it has every peer's signal, while a peer may still read the other set.
   __device__ char* slots(u32 at, u32 stage) const {
     const u32 set = blockIdx.x * 2 + (u32(shared.before.signals) + stage) % 2;
     return staging(at) + call.buffer_layout.slots +

@@ -17,19 +17,25 @@ __device__ inline SegmentState& own_segment(u32 stripe) {
   return segment_states[stripe * WARPS + thread_index() / WARP];
 }
 
+// Combines the threads' values for their vectors into each segment's total. Complete after the next
+// barrier.
+template <int Stripes, class Combine>
+__device__ inline void total_segments(const float (&values)[Stripes], Combine combine) {
+  const u32 lane = thread_index() % WARP;
+  const float total = across_warp(values, combine);
+  if (lane < Stripes) own_segment(lane).value = total;
+}
+
 // The rows of a chunk.
 struct Rows {
   u32 first, count;
   u32 segments;  // In each.
 
-  // Combines, for each row, the threads' values for their vectors. The row's result is what
-  // `finish` makes of that and the row's number. A whole warp calls it.
-  template <int Stripes, class Combine, class Finish>
-  __device__ void combine(const float (&values)[Stripes], Combine combine, Finish finish) const {
+  // Combines the totals of each row's segments. All lanes of one warp then call `finish` with that
+  // and the row's number, and it returns the row's result.
+  template <class Combine, class Finish>
+  __device__ void combine(Combine combine, Finish finish) const {
     const u32 lane = thread_index() % WARP;
-    const float own = across_warp(values, combine);
-    if (lane < Stripes) own_segment(lane).value = own;
-    __syncthreads();
 #pragma unroll 1
     for (u32 row = thread_index() / WARP; row < count; row += WARPS) {
       SegmentState* states = segment_states + row * segments;
@@ -42,8 +48,10 @@ struct Rows {
 };
 
 // A thread's vectors of a chunk, one in each stripe. All arrays are aligned.
-template <int Stripes>
+template <class Codec, int Stripes>
 struct Chunk {
+  typedef Norm<Codec> Typed;
+
   u64 start;  // Of the thread's first vector.
   int left;   // The chunk's bytes from there on.
   uint4 x[Stripes];
@@ -71,32 +79,31 @@ struct Chunk {
       if (has(i)) access.store(at + i * STRIPE, x[i]);
   }
 
-  // Calls `act` with the norm's arithmetic, and each stripe that the thread has a vector of.
-  template <class Act>
-  __device__ void for_each(const NormParams& norm, Act act) const {
-    with_norm(norm, [&](auto typed) {
+  // Stores the new residual, and totals its squares. Complete after the next barrier.
+  __device__ void store_residual(const NormParams& norm, Access access) const {
+    float squares[Stripes] = {};
 #pragma unroll
-      for (int i = 0; i < Stripes; i++)
-        if (has(i)) act(typed, i);
-    });
+    for (int i = 0; i < Stripes; i++) {
+      if (!has(i)) continue;
+      access.store(norm.residual + start + i * STRIPE, x[i]);
+      squares[i] = Typed::squares(x[i]);
+    }
+    total_segments(squares, Add());
   }
 
-  // Stores the new residual, and turns it into the result, which it stores too if `stores_result`.
-  // The weights are in dynamic shared memory.
+  // Turns it into the result, which it stores if `stores_result`. The weights are in dynamic shared
+  // memory.
   __device__ void normalize(const NormParams& norm, const Rows& rows, Access access,
                             bool stores_result) {
-    float squares[Stripes] = {};
-    for_each(norm, [&](auto typed, int i) {
-      access.store(norm.residual + start + i * STRIPE, x[i]);
-      squares[i] = typed.squares(x[i]);
-    });
-    rows.combine(squares, Add(), [&](float total, u32) { return norm_factor(norm, total); });
-    for_each(norm, [&](auto typed, int i) {
+    rows.combine(Add(), [&](float total, u32) { return norm_factor(norm, total); });
+#pragma unroll
+    for (int i = 0; i < Stripes; i++) {
+      if (!has(i)) continue;
       const SegmentState segment = own_segment(i);
       const uint4 weights = dynamic_shared()[segment.index * WARP + thread_index() % WARP];
-      x[i] = typed.scale(x[i], segment.value, weights);
+      x[i] = Typed::scale(x[i], segment.value, weights);
       if (stores_result) access.store(norm.data + start + i * STRIPE, x[i]);
-    });
+    }
   }
 
   // Stores the result as fp8, if the call asks for that.
@@ -104,19 +111,23 @@ struct Chunk {
     if (!norm.quantized) return;
     float* scales = (float*)norm.scales;
     if (norm.per_row) {
-      float largest[Stripes] = {};
-      for_each(norm, [&](auto typed, int i) { largest[i] = typed.largest(x[i]); });
-      rows.combine(largest, Larger(), [&](float magnitude, u32 row) {
+      float largest[Stripes];
+#pragma unroll
+      for (int i = 0; i < Stripes; i++) largest[i] = has(i) ? Typed::largest(x[i]) : 0;
+      total_segments(largest, Larger());
+      __syncthreads();
+      rows.combine(Larger(), [&](float magnitude, u32 row) {
         const float scale = row_scale(magnitude);
         if (thread_index() % WARP == 0) scales[row] = __uint_as_float(Fp32().narrow(scale));
         return __fdiv_rn(1, scale);
       });
     }
     const float given = norm.per_row ? 0 : __fdiv_rn(1, *scales);
-    for_each(norm, [&](auto typed, int i) {
-      constexpr u32 N = typed.N;
-      store_aligned<N>(norm.quantized + start / (VECTOR / N) + i * THREADS * N,
-                       typed.quantize(x[i], norm.per_row ? own_segment(i).value : given));
-    });
+#pragma unroll
+    for (int i = 0; i < Stripes; i++) {
+      if (!has(i)) continue;
+      const uint4 packed = Typed::quantize(x[i], norm.per_row ? own_segment(i).value : given);
+      store_aligned<Typed::N>(norm.quantized + (start + i * STRIPE) / Codec::BYTES, packed);
+    }
   }
 };

@@ -21,7 +21,8 @@ struct DirectProtocol {
   static constexpr u64 MAX_GAP_NS = 250000000;
 
   __device__ bool only_reads() const { return call.buffered || call.chunk_rows; }
-  // The signal with which a block says that it is done with its peers' buffers.
+  // In a call that does go direct, the signal with which a block says that it is done with its
+  // peers' buffers.
   __device__ u32 last_signal() const { return call.chunk_rows ? call.tiles : 1; }
 
   // Receives the headers, and fails the block if any rank has set the abort flag. Of a block that
@@ -95,7 +96,7 @@ struct DirectProtocol {
     return !block.all_failed();
   }
 
-  // For a buffered block that has read all that it needs.
+  // For a one-shot block that has read all that it needs.
   __device__ void release_inputs() const {
     block.send_flags(block.shared.before.signals + 1, false);
     launch_dependents();

@@ -1,9 +1,10 @@
 // A fused all-reduce between 2, 4 or 8 ranks, which normalises the sums while they are in
 // registers. A chunk is whole rows, and every rank normalises all of them.
 //
-// No rank writes to another's buffers. The ranks read each other's inputs in place if all can, and
-// otherwise first copy them to each other's slots. In one shot, each rank sums a whole chunk. In
-// two, it sums one *piece* of each stripe into its own slots, and the peers read that from there.
+// No rank writes to a peer's input or output. The ranks read each other's inputs in place if all
+// can, and otherwise first copy them to each other's slots. In one shot, each rank sums a whole
+// chunk. In two, it sums one *piece* of each stripe into its own slots, and the peers read that
+// from there.
 //
 // A block that waits for its peers leaves that to one warp, and the others load the residual.
 #include "chunk_norm.cuh"
@@ -13,8 +14,10 @@
 __shared__ char* volatile slots_by_parity[2][8];
 __shared__ volatile u32 piece_bytes;
 
-template <int Stripes>
+template <class Codec, int Stripes>
 struct FusedProtocol {
+  typedef ::Chunk<Codec, Stripes> Chunk;
+
   static constexpr bool TWO_SHOTS = Stripes == MAX_STRIPES;
   // Beyond this the user's data outgrows the L2, and would push the slots out of it.
   static constexpr u32 MAX_CACHED_TILES = 2;
@@ -36,14 +39,14 @@ struct FusedProtocol {
   // In two shots, the stage that sums a tile. Staging the input takes the stage before.
   __device__ u32 sum_stage(u32 tile) const { return is_direct() ? tile : 2 * tile + 1; }
 
-  __device__ u32 row_bytes() const { return norm.hidden << call.element_shift; }
+  __device__ u32 row_bytes() const { return norm.hidden * Codec::BYTES; }
   __device__ Rows rows_of(u32 tile) const {
     const u32 first = (tile * call.blocks + blockIdx.x) * call.chunk_rows;
     return {first, u32(min(max(int(norm.rows - first), 0), int(call.chunk_rows))),
             row_bytes() / SEGMENT};
   }
   __device__ u32 chunk_bytes(u32 tile) const { return rows_of(tile).count * row_bytes(); }
-  __device__ Chunk<Stripes> chunk_of(u32 tile) const {
+  __device__ Chunk chunk_of(u32 tile) const {
     return {block.offset(input, tile), chunk_bytes(tile)};
   }
 
@@ -71,17 +74,16 @@ struct FusedProtocol {
   }
 
   // Without the norm it loads negative zeros, which change no sum.
-  __device__ void load_residual(Chunk<Stripes>& chunk) const {
+  __device__ void load_residual(Chunk& chunk) const {
     if (normalizes()) return chunk.load(norm.residual + chunk.start, user_data());
-    const u32 zeros = norm.data_type == F32 ? Fp32::NEGATIVE_ZEROS : Bf16::NEGATIVE_ZEROS;
 #pragma unroll
-    for (int i = 0; i < Stripes; i++) chunk.x[i] = make_uint4(zeros, zeros, zeros, zeros);
+    for (int i = 0; i < Stripes; i++) chunk.x[i] = FastSum<Codec, 2>().identity();
   }
 
   // Copies our input to the ranks that sum it, and makes what they copy here the sources. With two
   // shots, each rank's data takes the place of that rank's piece. Complete after the next barrier.
   __device__ void stage_input(u32 tile) const {
-    Chunk<Stripes> chunk = chunk_of(tile);
+    Chunk chunk = chunk_of(tile);
     const char* from = input.start + chunk.start;
     if (is_aligned(input.start)) {
       chunk.load(from, user_data());
@@ -110,13 +112,10 @@ struct FusedProtocol {
     block.await(2 * tile + 1);
   }
 
-  // Calls `act` with the arithmetic of the norm, and of the sum. Only two ranks use four stripes.
+  // Four stripes imply two ranks.
   template <class Act>
   __device__ void with_sum(Act act) const {
-    with_norm(norm, [&](auto typed) {
-      with_leaves<typename decltype(typed)::Codec>(Stripes == 4 ? 2 : call.ranks, 1,
-                                                   [&](auto sum) { act(typed, sum); });
-    });
+    with_leaves<Codec>(Stripes == 4 ? 2 : call.ranks, 1, act);
   }
 
   // Gives `take` the sums of up to `Count` vectors, `stride` apart in the `left` bytes from `at`.
@@ -136,21 +135,21 @@ struct FusedProtocol {
       if (i * stride < left) take(i, sum(held[i]));
   }
 
-  __device__ void add_inputs(Chunk<Stripes>& chunk) const {
-    with_sum([&](auto typed, auto sum) {
+  __device__ void add_inputs(Chunk& chunk) const {
+    with_sum([&](auto sum) {
       constexpr int AT_ONCE = Stripes * sum.LEAVES > IN_FLIGHT ? 1 : Stripes;
 #pragma unroll
       for (int first = 0; first < Stripes && chunk.has(first); first += AT_ONCE) {
         uint4* x = chunk.x + first;
         sum_vectors<AT_ONCE>(sum, chunk.start + first * STRIPE, chunk.left - first * STRIPE, STRIPE,
-                             [&](int i, uint4 sums) { x[i] = typed.add_residual(sums, x[i]); });
+                             [&](int i, uint4 sums) { x[i] = add_vectors(Codec(), sums, x[i]); });
       }
     });
   }
 
   // All threads share our pieces, whose sums go to the same offsets in our slots.
   __device__ void sum_own_pieces(u32 tile) const {
-    with_sum([&](auto, auto sum) {
+    with_sum([&](auto sum) {
       constexpr u32 RANKS = sum.LEAVES, PIECE = STRIPE / RANKS, STRIDE = RANKS * STRIPE;
       const u32 place = thread_index() * VECTOR,
                 at = place / PIECE * STRIPE + call.rank * PIECE + place % PIECE;
@@ -161,7 +160,7 @@ struct FusedProtocol {
     });
   }
 
-  __device__ void add_pieces(Chunk<Stripes>& chunk, u32 tile) const {
+  __device__ void add_pieces(Chunk& chunk, u32 tile) const {
     constexpr int AT_ONCE = 4;
     const char* from = slots(piece_owner(), sum_stage(tile)) + thread_index() * VECTOR;
 #pragma unroll
@@ -169,25 +168,27 @@ struct FusedProtocol {
       uint4 sums[AT_ONCE], *x = chunk.x + first;
 #pragma unroll
       for (int i = 0; i < AT_ONCE; i++) sums[i] = chunk.read(from, first + i);
-      with_norm(norm, [&](auto typed) {
 #pragma unroll
-        for (int i = 0; i < AT_ONCE; i++) x[i] = typed.add_residual(sums[i], x[i]);
-      });
+      for (int i = 0; i < AT_ONCE; i++) x[i] = add_vectors(Codec(), sums[i], x[i]);
     }
   }
 
   // Returns false if the block has failed. In one shot, the peers may still be reading our input,
   // which may be our output too.
-  __device__ bool store_results(Chunk<Stripes>& chunk, u32 tile) const {
+  __device__ bool store_results(Chunk& chunk, u32 tile) const {
     if (!normalizes()) {
 #pragma unroll
       for (int i = 0; i < Stripes; i++)
         if (chunk.has(i)) store_unaligned(norm.data + chunk.start + i * STRIPE, chunk.x[i], VECTOR);
       return true;
     }
+    chunk.store_residual(norm, user_data());
+    // The totals are in shared memory before this barrier, so the inputs have been read by then.
+    const bool shares_input = !TWO_SHOTS && is_direct();
+    shares_input ? DirectProtocol{block, call}.release_inputs() : __syncthreads();
     chunk.normalize(norm, rows_of(tile), user_data(), TWO_SHOTS);
     if (!TWO_SHOTS) {
-      if (is_direct() && !DirectProtocol{block, call}.drain()) return false;
+      if (shares_input && !DirectProtocol{block, call}.drain()) return false;
       chunk.store(norm.data + chunk.start);
     }
     chunk.quantize(norm, rows_of(tile));
@@ -196,19 +197,18 @@ struct FusedProtocol {
 
   // These return false if the block has failed.
   __device__ bool run_one_shot() const {
-    const DirectProtocol direct{block, call};
-    Chunk<Stripes> chunk = chunk_of(0);
+    Chunk chunk = chunk_of(0);
     if (call.protocol == DIRECT) {
-      direct.handshake(), load_residual(chunk), copy_weights();
+      DirectProtocol{block, call}.handshake(), load_residual(chunk), copy_weights();
       if (block.all_failed()) return false;
     }
     if (!is_direct()) {
       locate_slots(), __syncthreads();
       stage_input(0), load_residual(chunk), copy_weights();
       if (block.all_failed()) return false;
+      launch_dependents();
     }
     add_inputs(chunk);
-    is_direct() ? direct.release_inputs() : launch_dependents();
     if (!store_results(chunk, 0)) return false;
     block.finish(1);
     return true;
@@ -224,7 +224,7 @@ struct FusedProtocol {
       sum_own_pieces(tile);
       block.signal(sum_stage(tile) + 1);
       block.await(sum_stage(tile) + 1);
-      Chunk<Stripes> chunk = chunk_of(tile);
+      Chunk chunk = chunk_of(tile);
       load_residual(chunk);
       if (block.all_failed()) return false;
       if (tile + 1 == call.tiles) launch_dependents();
@@ -236,32 +236,40 @@ struct FusedProtocol {
   }
 };
 
-template <class Run>
-__device__ inline void run_fused(const CollectiveParams& call, BlockState& shared, Run run) {
-  run_alone(call, shared, [&](const Block& block) {
-    if (run_large(block, [&] { return block.send_header(), run(block); })) return true;
-    block.for_each_chunk(block.receive(call.rank), [&](u64 at, u32 bytes) {
-      if (call.norm.quantized)
-        poison({call.norm.quantized + (at >> call.element_shift), bytes >> call.element_shift});
-    });
-    return false;
+template <class Codec, int Stripes>
+__device__ inline bool run_fused(const Block& block) {
+  const CollectiveParams& call = block.call;
+  const auto run = [&] {
+    const FusedProtocol<Codec, Stripes> protocol{block, call};
+    block.send_header();
+    if constexpr (Stripes == MAX_STRIPES)
+      return protocol.run_two_shots();
+    else
+      return protocol.run_one_shot();
+  };
+  if (run_large(block, run)) return true;
+  block.for_each_chunk(block.receive(call.rank), [&](u64 at, u32 bytes) {
+    if (call.norm.quantized)
+      poison({call.norm.quantized + at / Codec::BYTES, bytes / Codec::BYTES});
   });
+  return false;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    one_shot_fused(const __grid_constant__ CollectiveParams call) {
-  __shared__ BlockState shared;
-  // Even stripes that a chunk lacks take time.
-  run_fused(call, shared, [&](const Block& block) {
-    return call.peers[0].send.chunk <= 2 * STRIPE ? FusedProtocol<2>{block, call}.run_one_shot()
-                                                  : FusedProtocol<4>{block, call}.run_one_shot();
-  });
-}
+// Each type and number of stripes has a kernel. In a kernel for several, the same path through the
+// longer code takes up to a microsecond more.
+#define FUSED_KERNEL(name, Codec, stripes)                                                        \
+  extern "C" __global__ void __launch_bounds__(THREADS, 2)                                        \
+      name(const __grid_constant__ CollectiveParams call) {                                       \
+    __shared__ BlockState shared;                                                                 \
+    run_alone(call, shared, [](const Block& block) { return run_fused<Codec, stripes>(block); }); \
+  }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    two_shot_fused(const __grid_constant__ CollectiveParams call) {
-  __shared__ BlockState shared;
-  run_fused(call, shared, [&](const Block& block) {
-    return FusedProtocol<MAX_STRIPES>{block, call}.run_two_shots();
-  });
-}
+FUSED_KERNEL(fused_bf16_2, Bf16, 2)
+FUSED_KERNEL(fused_bf16_4, Bf16, 4)
+FUSED_KERNEL(fused_bf16_8, Bf16, 8)
+FUSED_KERNEL(fused_f16_2, Fp16, 2)
+FUSED_KERNEL(fused_f16_4, Fp16, 4)
+FUSED_KERNEL(fused_f16_8, Fp16, 8)
+FUSED_KERNEL(fused_f32_2, Fp32, 2)
+FUSED_KERNEL(fused_f32_4, Fp32, 4)
+FUSED_KERNEL(fused_f32_8, Fp32, 8)

@@ -72,7 +72,8 @@ __device__ inline void await_earlier_kernels() {
 #endif
 }
 
-// Lets such a kernel start, once every block has said so.
+// Lets such a kernel start, once every block has said so. It must follow `await_earlier_kernels`,
+// since norm.cu relies on the kernels before this one having ended.
 __device__ inline void launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

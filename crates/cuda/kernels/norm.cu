@@ -54,7 +54,7 @@ struct RowNorm : Norm<Codec> {
     return across_warp(results[lane], combine);
   }
 
-  __device__ void normalize(char* data, char* residual) {
+  __device__ void normalize(char* data, char* residual, bool is_last_row) {
     const u32 last = Short ? 0 : (bytes - 1) / SECTION;
     Section x, sums, weights;
     float stack[17], total;
@@ -63,8 +63,10 @@ struct RowNorm : Norm<Codec> {
       load(x, residual, section);
       if (Short) load(weights, norm.weight, 0);
       if (Short) await_earlier_kernels();
+      // Any sooner, the next kernel's blocks would take the places of ours.
+      if (is_last_row) launch_dependents();
       load(sums, data, section);
-      x[0] = this->add_residual(sums[0], x[0]), x[1] = this->add_residual(sums[1], x[1]);
+      x[0] = add_vectors(Codec(), sums[0], x[0]), x[1] = add_vectors(Codec(), sums[1], x[1]);
       store(residual, x, section);
       total = across_block({this->squares(x[0]), this->squares(x[1])}, Add());
       if constexpr (!Short) {
@@ -112,17 +114,17 @@ struct RowNorm : Norm<Codec> {
 template <bool Short>
 __device__ inline void normalize_rows(const NormParams& params) {
   if (!Short) await_earlier_kernels();
-  with_norm(params, [&](auto typed) {
-    RowNorm<typename decltype(typed)::Codec, Short> norm{{}, params};
+  const auto normalize = [&](auto codec) {
+    RowNorm<decltype(codec), Short> norm{{}, params};
 #pragma unroll 1
     for (u64 row = blockIdx.x; row < params.rows; row += gridDim.x) {
       char* data = params.data + row * norm.bytes;
-      // Any sooner, the next kernel's blocks would take the places of ours.
-      if (row + gridDim.x >= params.rows) launch_dependents();
-      norm.normalize(data, params.residual + row * norm.bytes);
+      norm.normalize(data, params.residual + row * norm.bytes, row + gridDim.x >= params.rows);
       if (params.quantized) norm.store_quantized(row, data);
     }
-  });
+  };
+  if (params.data_type == BF16) return normalize(Bf16());
+  params.data_type == F16 ? normalize(Fp16()) : normalize(Fp32());
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 3)

@@ -1,5 +1,5 @@
-// The arithmetic that follows the sum in a fused all-reduce, a vector at a time: adding the
-// residual, RMSNorm, and quantising. docs/numerics.md specifies it, and crates/reduce follows that
+// The arithmetic that follows the sum in a fused all-reduce, a vector at a time: RMSNorm and
+// quantising. docs/numerics.md specifies it, and crates/reduce follows that
 // too.
 #pragma once
 #include "memory.cuh"
@@ -54,17 +54,12 @@ __device__ inline float row_scale(float largest) {
   return quotient < MIN_SCALE ? MIN_SCALE : quotient;
 }
 
-template <class Type>
+template <class Codec>
 struct Norm {
-  typedef Type Codec;
   static constexpr u32 N = VECTOR / Codec::BYTES;
 
   __device__ static float value(const uint4& vector, int index) {
     return Codec().widen(element<Codec::BYTES>(vector, index));
-  }
-
-  __device__ static uint4 add_residual(const uint4& sums, const uint4& residual) {
-    return add_vectors(Codec(), sums, residual);
   }
 
   __device__ static float squares(const uint4& x) {
@@ -100,10 +95,3 @@ struct Norm {
     return pack_e4m3(scaled);
   }
 };
-
-// Calls `act` with the arithmetic for the call's type.
-template <class Act>
-__device__ inline void with_norm(const NormParams& norm, Act act) {
-  if (norm.data_type == BF16) return act(Norm<Bf16>());
-  norm.data_type == F16 ? act(Norm<Fp16>()) : act(Norm<Fp32>());
-}

@@ -255,8 +255,8 @@ __device__ inline uint4 add_vectors(const Bf16&, uint4 a, uint4 b) {
 
 template <int N>
 __device__ inline uint4 pack_e4m3(const float (&wide)[N]) {
-#if __CUDA_ARCH__ >= 890
-  // The instruction's NaN is ours.
+#if __CUDA_ARCH__ >= 900
+  // The instruction's NaN is ours. sm_89 has it too, but not with NVRTC 12.0.
   u32 words[4] = {};
 #pragma unroll
   for (int i = 0; i < N; i += 2) {

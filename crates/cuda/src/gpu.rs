@@ -1,10 +1,11 @@
 //! A GPU's primary context, with the kernels loaded.
 
-use std::ffi::{CStr, c_void};
+use std::collections::HashMap;
+use std::ffi::{CStr, CString, c_void};
 use std::marker::PhantomData;
 use std::ptr;
 
-use allring_base::InternalError;
+use allring_base::{DataType, InternalError};
 use serde::{Deserialize, Serialize};
 use sys::CUdevice_attribute as Attribute;
 
@@ -46,8 +47,8 @@ pub struct Gpu {
     pub(crate) collectives: Kernel<FusedParams>,
     pub(crate) transfers: Kernel<P2pParams>,
     pub(crate) scheduled: Kernel<ScheduleParams>,
-    pub(crate) one_shot_fused: Kernel<CollectiveParams>,
-    pub(crate) two_shot_fused: Kernel<CollectiveParams>,
+    /// By the type and the stripes that they are for.
+    pub(crate) fused: HashMap<(DataType, usize), Kernel<CollectiveParams>>,
     pub(crate) short_rms_norm: Kernel<NormParams>,
     pub(crate) rms_norm: Kernel<NormParams>,
     pub(crate) put_signal: Kernel<OneSidedParams>,
@@ -113,6 +114,14 @@ impl Gpu {
         // The kernel waits for the one before it only if it was compiled for Hopper or later, and
         // older drivers cannot capture such a launch.
         let launches_early = collective.architecture()? >= 90 && driver::load()? >= 12_030;
+        let mut fused = HashMap::new();
+        for data_type in [DataType::Bf16, DataType::F16, DataType::F32] {
+            for stripes in [2, 4, 8] {
+                let name =
+                    CString::new(format!("fused_{data_type}_{stripes}")).expect("it has no NUL");
+                fused.insert((data_type, stripes), Kernel::find(module, &name)?);
+            }
+        }
         Ok(Self {
             info,
             device,
@@ -123,8 +132,7 @@ impl Gpu {
             collectives: Kernel::find(module, c"collectives")?,
             transfers: Kernel::find(module, c"transfers")?,
             scheduled: Kernel::find(module, c"scheduled")?,
-            one_shot_fused: Kernel::find(module, c"one_shot_fused")?,
-            two_shot_fused: Kernel::find(module, c"two_shot_fused")?,
+            fused,
             short_rms_norm: Kernel::find(module, c"short_rms_norm")?,
             rms_norm: Kernel::find(module, c"rms_norm")?,
             put_signal: Kernel::find(module, c"put_signal")?,

@@ -93,6 +93,16 @@ impl<'d> CheckedNorm<'d> {
         device: &'d TestDevice,
         shift: usize,
     ) -> Result<Self, Failure> {
+        Self::with_shifts(case, comm, device, [shift; 6])
+    }
+
+    /// The input, output, residual, weight, quantised output and scales each have their own shift.
+    pub fn with_shifts(
+        case: NormCase,
+        comm: &Communicator,
+        device: &'d TestDevice,
+        shifts: [usize; 6],
+    ) -> Result<Self, Failure> {
         let (data_type, operator, data) = (case.data_type, Operator::Sum, Data::Ordinary);
         let weight =
             Reduction { data_type, operator, ranks: 1, data }.input(case.seed, 0, case.hidden);
@@ -104,7 +114,7 @@ impl<'d> CheckedNorm<'d> {
         let [before, after] = [0, 1].map(|when| {
             let mut image = Vec::new();
             for (array, place) in arrays.iter_mut().enumerate() {
-                image.resize((image.len() + 1).next_multiple_of(256) + shift, FILLER);
+                image.resize((image.len() + 1).next_multiple_of(256) + shifts[array], FILLER);
                 place.start = image.len();
                 (0..case.rows)
                     .for_each(|row| image.extend_from_slice(&rows[pick(row)][array][when]));

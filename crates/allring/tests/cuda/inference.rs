@@ -75,8 +75,8 @@ fn a_row_has_the_hosts_bits_in_any_batch_on_every_gpu() {
 }
 
 /// Checks one call, and then that calls with no wait between them do what they do with one.
-fn check_repeated(comm: &Communicator, device: &TestDevice, case: NormCase, shift: usize) {
-    let mut norm = CheckedNorm::new(case, comm, device, shift).unwrap();
+fn check_repeated(comm: &Communicator, device: &TestDevice, case: NormCase, shifts: [usize; 6]) {
+    let mut norm = CheckedNorm::with_shifts(case, comm, device, shifts).unwrap();
     norm.run(comm).unwrap();
     comm.run(norm.call().unwrap()).unwrap();
     comm.synchronize().unwrap();
@@ -95,22 +95,27 @@ fn check_repeated(comm: &Communicator, device: &TestDevice, case: NormCase, shif
 fn the_fused_kernels_give_the_hosts_bits_on_every_gpu_whatever_each_rank_uses() {
     each_gpu_rank(|comm, plain| {
         let mut rng = Rng::new(comm.size() as u64);
-        let sizes = real_or_simulated(
-            &[16, 80, 280, 400, 1000, 1900, 4000, 9000][..],
-            &[16, 50, 110, 230, 600],
+        // The rows, and how many times 512 bytes each has.
+        let shapes = real_or_simulated(
+            &[(5, 32), (130, 3), (37, 16), (61, 32), (271, 14), (7001, 1), (650, 28), (131, 32)][..],
+            &[(3, 32), (17, 3), (15, 14), (13, 32), (1101, 1)],
         );
-        for (index, kibibytes) in sizes.iter().enumerate() {
-            // On a window, and then with the last rank's memory unaligned, or outside a window.
-            for (shift, outside) in [(0, false), (4 * (index % 2), index % 2 == 0)] {
-                let mut case = fusable(0, 0, &mut rng);
-                let segments = rng.pick(&[1, 3, 14, 16, 28, 32, 32]);
+        let is_last = comm.rank() + 1 == comm.size();
+        for (index, &(rows, segments)) in shapes.iter().enumerate() {
+            // First all ranks use a window. Then the last is outside it, or has an array that is not aligned.
+            for is_uniform in [true, false] {
+                let mut case = fusable(0, rows, &mut rng);
                 case.hidden = 512 * segments / case.data_type.size();
-                case.rows = (2 * kibibytes / segments).max(1);
-                case.in_place |= !outside;
-                let is_last = comm.rank() + 1 == comm.size();
-                in_window(&comm, |window| {
-                    let device = if outside && is_last { plain } else { window };
-                    check_repeated(&comm, device, case, if is_last { shift } else { 0 });
+                let (is_outside, mut shifts) = (index % 3 == 0, [0; 6]);
+                case.in_place = is_uniform || case.in_place && index % 3 != 1;
+                if !is_outside {
+                    shifts[if index % 3 == 1 { 0 } else { 1 + rng.below(5) }] = 1 + rng.below(7);
+                }
+                in_window(&comm, |window| match is_last && !is_uniform {
+                    true => {
+                        check_repeated(&comm, if is_outside { plain } else { window }, case, shifts)
+                    }
+                    false => check_repeated(&comm, window, case, [0; 6]),
                 });
             }
         }

@@ -3,7 +3,7 @@
 use allring_base::CollectiveArgs;
 
 use super::launch::{KernelPlan, MAX_EARLY_LAUNCH_TILES, MAX_ONE_SHOT_BYTES};
-use crate::abi::{ChunkedSpan, CollectiveParams, DataFlow, NormParams, Protocol};
+use crate::abi::{ChunkedSpan, DataFlow, NormParams, Protocol};
 use crate::norm;
 use crate::topology::LocalTopology;
 
@@ -14,16 +14,11 @@ const SEGMENT: usize = 512;
 const STRIPE: usize = 8 << 10;
 const MAX_STRIPES: usize = 8;
 
-/// In how many shots a fused kernel runs the call, or 0 if none does.
-pub(super) fn shots(call: &CollectiveParams) -> usize {
-    if call.chunk_rows == 0 { 0 } else { 1 + usize::from(call.flow == DataFlow::TwoShot) }
-}
-
 /// If the call has a norm that a fused kernel can apply, makes the plan of its all-reduce one for that kernel. All
 /// ranks get the same chunks.
 pub(super) fn adapt(plan: &mut KernelPlan, args: &CollectiveArgs, topology: &LocalTopology) {
     let Some((row, norm)) = norm::short_row(args).zip(norm::params(args)) else { return };
-    let (KernelPlan { call, grid, .. }, size) = (plan, topology.size);
+    let (KernelPlan { call, grid, fused, .. }, size) = (plan, topology.size);
     // The kernels run all their stages in one launch, and need slots, which threads on one GPU lack.
     let ranks_fit = matches!(size, 2 | 4 | 8) && !topology.time_sliced && !topology.one_context;
     let rows_fit = row.is_multiple_of(SEGMENT) && !args.signature.has_wide_input();
@@ -39,11 +34,14 @@ pub(super) fn adapt(plan: &mut KernelPlan, args: &CollectiveArgs, topology: &Loc
     let one_shot = tiles == 1
         && bytes * (size - 1) <= MAX_ONE_SHOT_BYTES
         && chunk <= if size == 2 { 4 * STRIPE } else { 2 * STRIPE };
+    // Where one shot lacks the room, two would be slower than the all-reduce and then a norm.
     let staged = if one_shot { size * chunk } else { chunk.next_multiple_of(STRIPE) };
     if staged > (size - 1) * topology.buffer_layout.tile as usize {
         return;
     }
 
+    let stripes = if one_shot { 2 * chunk.div_ceil(2 * STRIPE) } else { MAX_STRIPES };
+    *fused = Some((args.data_type, stripes));
     call.flow = if one_shot { DataFlow::Reduce } else { DataFlow::TwoShot };
     (call.tiles, call.chunk_rows, call.buffered) = (tiles as u32, chunk_rows as u32, 0);
     call.blocks = rows.div_ceil(chunk_rows).min(max_blocks) as u32;
@@ -56,7 +54,7 @@ pub(super) fn adapt(plan: &mut KernelPlan, args: &CollectiveArgs, topology: &Loc
     }
     call.peers[call.rank as usize].receive = span(output);
 
-    // The addresses are this rank's alone. If they are not aligned, all ranks stage their inputs.
+    // The addresses are this rank's alone. If they are not aligned it stages, and its header makes the peers do so.
     let normalizes = norm::is_aligned(&norm) && norm.scales.is_multiple_of(4);
     call.norm = if normalizes { norm } else { NormParams { residual: 0, quantized: 0, ..norm } };
     if !normalizes || !input.is_multiple_of(VECTOR) {

@@ -1,6 +1,6 @@
 //! Turns a call into a kernel's parameters: which bytes go to which rank, by which protocol.
 
-use allring_base::{Collective, CollectiveArgs, Layout, Rank};
+use allring_base::{Collective, CollectiveArgs, DataType, Layout, Rank};
 
 use crate::abi::{ChunkedSpan, CollectiveParams, DataFlow, Protocol};
 use crate::gpu::Grid;
@@ -30,6 +30,8 @@ pub(crate) struct KernelPlan {
     pub grid: Grid,
     /// The last stage, as far as the host knows.
     pub stages: u32,
+    /// If a fused kernel runs it, the type and the stripes of that kernel.
+    pub fused: Option<(DataType, usize)>,
 }
 
 /// `in_windows` is about this rank's buffers alone, so it changes nothing that the ranks must agree on.
@@ -157,7 +159,7 @@ pub(crate) fn plan(
         shared_bytes: shared_bytes as u32,
         early: !topology.time_sliced && call.tiles <= MAX_EARLY_LAUNCH_TILES,
     };
-    KernelPlan { call, grid, stages }
+    KernelPlan { call, grid, stages, fused: None }
 }
 
 /// The blocks of the layout that `rank` sends `peer`, and that its output gets from `peer`.

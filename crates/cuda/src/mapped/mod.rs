@@ -159,6 +159,7 @@ impl MappedPeers {
         let call = &mut plan.call;
         call.wait_context =
             WaitContext { abort_flag: self.abort_flag(rank), ..watchdog.wait_context() };
+        // One rank that stages makes all of them stage.
         call.reachable = u32::from(is_reachable && call.protocol == Protocol::Direct);
         if let Some([input, output]) = windows.filter(|_| call.protocol == Protocol::Direct) {
             // Ranks that use the same windows have all mapped them. A header has room for 31 bits.
@@ -172,7 +173,7 @@ impl MappedPeers {
         for (args, staging) in call.peers.iter_mut().zip(&self.staging_buffers) {
             args.staging = staging.start();
         }
-        let shots = fused::shots(call);
+        let shots = plan.fused.map_or(0, |_| 1 + usize::from(call.flow == DataFlow::TwoShot));
         let bit = 1 << (call.protocol as usize * 3 + shots);
         if self.announced.replace(self.announced.get() | bit) & bit == 0 {
             let fusion = ["", ", fused in one shot", ", fused in two shots"][shots];
@@ -207,14 +208,15 @@ impl MappedPeers {
             // SAFETY: the caller's requirements are the same.
             return unsafe { gpu.collectives.launch(&params, grid, stream) }.map(|()| true);
         }
-        let Some(KernelPlan { call, grid, stages }) = plans.front_mut() else { return Ok(false) };
+        let Some(KernelPlan { call, grid, stages, fused }) = plans.front_mut() else {
+            return Ok(false);
+        };
         let is_last = sync_page.is_none() || stage == stages;
         let has_root = matches!(call.flow, DataFlow::ReduceGather | DataFlow::ScatterAllGather);
-        let kernel = match call.protocol {
-            Protocol::LL => &gpu.small_collective,
-            _ if fused::shots(call) == 1 => &gpu.one_shot_fused,
-            _ if fused::shots(call) == 2 => &gpu.two_shot_fused,
-            Protocol::Simple if !has_root && !call.signature.has_wide_input() => {
+        let kernel = match (call.protocol, fused) {
+            (_, Some(shape)) => &gpu.fused[shape],
+            (Protocol::LL, _) => &gpu.small_collective,
+            (Protocol::Simple, _) if !has_root && !call.signature.has_wide_input() => {
                 &gpu.staged_collective
             }
             _ => &gpu.collective,

@@ -13,10 +13,17 @@ pub(super) fn translate(text: &str) -> String {
     let text = regex(r"__grid_constant__ (\w+)").replace_all(&text, "$1&");
     let text = regex(r"extern __shared__ (\w+) (\w+)\[\];")
         .replace_all(&text, "$1* const $2 = ($1*)sim_dynamic_shared();");
-    let kernels = regex(r"__global__\s+void\s+(?:__launch_bounds__\([^)]*\)\s*)?(\w+)");
-    let exports =
-        kernels.captures_iter(&text).map(|kernel| format!("\nSIM_KERNEL({})", &kernel[1]));
-    format!("{text}{}\n", exports.collect::<String>())
+    // Each kernel is declared and exported where it stands, since that may be in a macro.
+    let kernel =
+        regex(r"__global__\s+void\s+(?:__launch_bounds__\([^)]*\))?[\s\\]*(\w+)(\([^)]*\))");
+    let export = |found: &Captures| {
+        let (name, parameters) = (&found[1], found[2].replace('\n', " "));
+        format!(
+            r#"__global__ void {name}{parameters}; SIM_KERNEL({name}) extern "C" {}"#,
+            &found[0]
+        )
+    };
+    kernel.replace_all(&text, export).into_owned()
 }
 
 /// Turns `asm("mov.u32 %0, %%tid.x;" : "=r"(index));` into `ptx::mov_u32(index, ptx::tid_x());`.
