@@ -59,7 +59,7 @@ struct DirectProtocol {
     // One rank's reduction moves bits untouched, unless it multiplies.
     if (call.flow != MOVE && (call.ranks > 1 || operator_of(call.signature) == PRE_MUL_SUM ||
                               narrowing_of(call.signature)))
-      return reduce();
+      return try_short_sum() ? void() : reduce();
     if (call.multicast) {
       // Each rank reads its input once. Its own output may hold it already.
       const ChunkedSpan& input = block.send(block.peer_at(1));
@@ -115,9 +115,9 @@ struct DirectProtocol {
 
   // Runs the stages from 1 on, after `handshake`.
   __device__ bool run() const {
-    if (call.buffered) return reduce(), release_inputs(), store_buffered();
     if (block.runs(1)) {
       work();
+      if (call.buffered) return release_inputs(), store_buffered();
       block.launch_dependents_if_one_tile();
       block.signal(1);
     }

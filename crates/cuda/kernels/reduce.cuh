@@ -212,6 +212,38 @@ __device__ __noinline__ bool try_fast_sum() {
   });
 }
 
+// As `try_fast_sum`, for one chunk of whole vectors that are all loaded at once. It is short and
+// inline, since code that is far from a kernel's start takes up to a microsecond to fetch.
+__device__ inline bool try_short_sum() {
+  const u32 stripes = reduction.ranks == 4 ? 2 : 1;
+  const bool is_short =
+      reduction.chunk <= stripes * STRIPE && reduction.end <= reduction.offset + reduction.stride;
+  if (!is_short || !reduction.aligned || reduction.end % VECTOR != 0 ||
+      narrowing_of(reduction.call))
+    return false;
+  return with_fast_sum(reduction.call, reduction.ranks, [](auto sum) {
+    constexpr int STRIPES = sum.LEAVES == 4 ? 2 : 1;
+    const u64 at = reduction.offset + thread_index() * VECTOR;
+    const int left = min(reduction.end, reduction.offset + reduction.chunk) - at;
+    if (left <= 0) return;
+    uint4 held[STRIPES][sum.LEAVES], results[STRIPES];
+#pragma unroll
+    for (int rank = 0; rank < sum.LEAVES; rank++)
+#pragma unroll
+      for (int i = 0; i < STRIPES; i++)
+        held[i][rank] = sum.has(rank) && i * STRIPE < left
+                            ? Access().load(reduction.sources[rank] + at + i * STRIPE)
+                            : sum.identity();
+#pragma unroll
+    for (int i = 0; i < STRIPES; i++) results[i] = sum(held[i]);
+#pragma unroll 1
+    for (u32 sink = 0; sink < reduction.sink_count; sink++)
+#pragma unroll
+      for (int i = 0; i < STRIPES; i++)
+        if (i * STRIPE < left) *(uint4*)(reduction.sinks[sink] + at + i * STRIPE) = results[i];
+  });
+}
+
 // Any reduction, from byte `done` on.
 __device__ __noinline__ void reduce_rest(u64 done) {
   with_codec(input_type_of(reduction.call), [&](auto codec) {
