@@ -13,6 +13,13 @@ constexpr int THREADS = 512;
 constexpr int WARP = 32;
 constexpr int HEADER_BYTES = 128;
 
+// A thread moves a *vector* at a time. A *segment* has a vector for each lane of a warp, and a
+// *stripe* one for each thread of a block.
+constexpr int VECTOR = 16;
+constexpr u32 SEGMENT = WARP * VECTOR, STRIPE = THREADS * VECTOR;
+// The most that a fused kernel's registers hold.
+constexpr u32 MAX_STRIPES = 8;
+
 enum DataType : u32 { I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16, E4M3, E5M2, I16, U16 };
 enum Operator : u32 { SUM, PROD, MAX, MIN, AVG, PRE_MUL_SUM, AND, OR, XOR };
 

@@ -1,9 +1,7 @@
 // The norm of a chunk of whole rows, which stays in a block's registers. A row is up to 32
-// *segments*, each with a vector for each lane of a warp. So one warp can add a row's segments.
+// segments, so one warp can add their totals.
 #pragma once
 #include "norm.cuh"
-
-constexpr u32 SEGMENT = WARP * VECTOR, MAX_STRIPES = 8;
 
 struct SegmentState {
   float value;  // The segment's total, and then its row's result.
@@ -26,8 +24,7 @@ __device__ inline void total_segments(const float (&values)[Stripes], Combine co
   if (lane < Stripes) own_segment(lane).value = total;
 }
 
-// The rows of a chunk.
-struct Rows {
+struct ChunkRows {
   u32 first, count;
   u32 segments;  // In each.
 
@@ -49,14 +46,14 @@ struct Rows {
 
 // A thread's vectors of a chunk, one in each stripe. All arrays are aligned.
 template <class Codec, int Stripes>
-struct Chunk {
+struct ChunkVectors {
   typedef Norm<Codec> Typed;
 
   u64 start;  // Of the thread's first vector.
   int left;   // The chunk's bytes from there on.
   uint4 x[Stripes];
 
-  __device__ Chunk(u64 chunk_start, u32 bytes) {
+  __device__ ChunkVectors(u64 chunk_start, u32 bytes) {
     const u32 at = thread_index() * VECTOR;
     start = chunk_start + at, left = bytes - at;
   }
@@ -93,7 +90,7 @@ struct Chunk {
 
   // Turns it into the result, which it stores if `stores_result`. The weights are in dynamic shared
   // memory.
-  __device__ void normalize(const NormParams& norm, const Rows& rows, Access access,
+  __device__ void normalize(const NormParams& norm, const ChunkRows& rows, Access access,
                             bool stores_result) {
     rows.combine(Add(), [&](float total, u32) { return norm_factor(norm, total); });
 #pragma unroll
@@ -107,16 +104,16 @@ struct Chunk {
   }
 
   // Stores the result as fp8, if the call asks for that.
-  __device__ void quantize(const NormParams& norm, const Rows& rows) const {
+  __device__ void quantize(const NormParams& norm, const ChunkRows& rows) const {
     if (!norm.quantized) return;
     float* scales = (float*)norm.scales;
     if (norm.per_row) {
       float largest[Stripes];
 #pragma unroll
       for (int i = 0; i < Stripes; i++) largest[i] = has(i) ? Typed::largest(x[i]) : 0;
-      total_segments(largest, Larger());
+      total_segments(largest, MaxMagnitude());
       __syncthreads();
-      rows.combine(Larger(), [&](float magnitude, u32 row) {
+      rows.combine(MaxMagnitude(), [&](float magnitude, u32 row) {
         const float scale = row_scale(magnitude);
         if (thread_index() % WARP == 0) scales[row] = __uint_as_float(Fp32().narrow(scale));
         return __fdiv_rn(1, scale);

@@ -107,7 +107,7 @@ struct DirectProtocol {
     if (!drain()) return false;
     const ByteSpan output = block.own_chunk(block.receive(call.rank), 0);
 #pragma unroll 2
-    for (u32 at = thread_index() * VECTOR; at < u32(output.bytes); at += THREADS * VECTOR)
+    for (u32 at = thread_index() * VECTOR; at < u32(output.bytes); at += STRIPE)
       store_vector(output.start + at, dynamic_shared()[at / VECTOR], u32(output.bytes) - at);
     block.finish(1);
     return true;

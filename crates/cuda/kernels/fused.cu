@@ -15,8 +15,8 @@ __shared__ char* volatile slots_by_parity[2][8];
 __shared__ volatile u32 piece_bytes;
 
 template <class Codec, int Stripes>
-struct FusedProtocol {
-  typedef ::Chunk<Codec, Stripes> Chunk;
+struct AllReduceNormProtocol {
+  typedef ChunkVectors<Codec, Stripes> Chunk;
 
   static constexpr bool TWO_SHOTS = Stripes == MAX_STRIPES;
   // Beyond this the user's data outgrows the L2, and would push the slots out of it.
@@ -40,7 +40,7 @@ struct FusedProtocol {
   __device__ u32 sum_stage(u32 tile) const { return is_direct() ? tile : 2 * tile + 1; }
 
   __device__ u32 row_bytes() const { return norm.hidden * Codec::BYTES; }
-  __device__ Rows rows_of(u32 tile) const {
+  __device__ ChunkRows rows_of(u32 tile) const {
     const u32 first = (tile * call.blocks + blockIdx.x) * call.chunk_rows;
     return {first, u32(min(max(int(norm.rows - first), 0), int(call.chunk_rows))),
             row_bytes() / SEGMENT};
@@ -240,7 +240,7 @@ template <class Codec, int Stripes>
 __device__ inline bool run_fused(const Block& block) {
   const CollectiveParams& call = block.call;
   const auto run = [&] {
-    const FusedProtocol<Codec, Stripes> protocol{block, call};
+    const AllReduceNormProtocol<Codec, Stripes> protocol{block, call};
     block.send_header();
     if constexpr (Stripes == MAX_STRIPES)
       return protocol.run_two_shots();

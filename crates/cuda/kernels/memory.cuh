@@ -99,10 +99,6 @@ __device__ inline uint4* dynamic_shared() {
   return vectors;
 }
 
-constexpr int VECTOR = 16;
-// A *stripe* has a vector for each thread of a block.
-constexpr u32 STRIPE = THREADS * VECTOR;
-
 __device__ inline bool is_aligned(const void* at, u64 to = VECTOR) { return (u64)at % to == 0; }
 
 __device__ __noinline__ uint4 load_unaligned(const char* at, u32 bytes) {
@@ -206,8 +202,8 @@ struct Access {
   }
 };
 
-// A warp copies a *batch* at a time, which has a row for each load in flight.
-constexpr u32 ROW = WARP * VECTOR, BATCH = IN_FLIGHT * ROW, WARPS = THREADS / WARP;
+// A warp copies a *batch* at a time, which has a segment for each load in flight.
+constexpr u32 BATCH = IN_FLIGHT * SEGMENT, WARPS = THREADS / WARP;
 
 __device__ inline u32 batches(u32 bytes) { return (bytes + BATCH - 1) / BATCH; }
 
@@ -220,25 +216,25 @@ __device__ inline void copy_vectors(Place place, u32 count, const char* from, u3
     uint4 held[IN_FLIGHT];
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; i++)
-      held[i] = i * ROW < left ? reading.load(from + at + i * ROW) : uint4{};
+      held[i] = i * SEGMENT < left ? reading.load(from + at + i * SEGMENT) : uint4{};
 #pragma unroll 1
     for (u32 index = 0; index < count; index++) {
       char* to = place(index) + at;
 #pragma unroll
       for (int i = 0; i < IN_FLIGHT; i++)
-        if (i * ROW < left) writing.store(to + i * ROW, held[i]);
+        if (i * SEGMENT < left) writing.store(to + i * SEGMENT, held[i]);
     }
   };
   const u32 thread = thread_index();
   u32 at = (thread / WARP - first_warp) % WARPS * BATCH + thread % WARP * VECTOR;
 #pragma unroll 1
-  for (; at + BATCH - ROW < bytes; at += WARPS * BATCH) copy_batch(at, BATCH);
-  if (at < bytes) copy_batch(at, min(bytes - at, BATCH - ROW));
+  for (; at + BATCH - SEGMENT < bytes; at += WARPS * BATCH) copy_batch(at, BATCH);
+  if (at < bytes) copy_batch(at, min(bytes - at, BATCH - SEGMENT));
 }
 
 __device__ __noinline__ void copy_unaligned(char* to, const char* from, u32 done, u32 bytes) {
 #pragma unroll 1
-  for (u32 at = done + threadIdx.x * VECTOR; at < bytes; at += THREADS * VECTOR)
+  for (u32 at = done + threadIdx.x * VECTOR; at < bytes; at += STRIPE)
     store_vector(to + at, load_vector(from + at, bytes - at), bytes - at);
 }
 
@@ -261,7 +257,7 @@ __device__ __noinline__ void copy(char* to, const char* from, u32 bytes, u32 fir
 
 // All ones is NaN in every float type.
 __device__ __noinline__ void poison(ByteSpan span) {
-  for (u64 at = threadIdx.x * VECTOR; at < span.bytes; at += THREADS * VECTOR)
+  for (u64 at = threadIdx.x * VECTOR; at < span.bytes; at += STRIPE)
     store_vector(span.start + at, make_uint4(~0u, ~0u, ~0u, ~0u), span.bytes - at);
 }
 

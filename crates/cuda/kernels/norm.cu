@@ -89,8 +89,8 @@ struct RowNorm : Norm<Codec> {
     float largest = 0;
 #pragma unroll 1
     for (u32 at = offset(0, 0); at < bytes; at += STRIPE)
-      largest = Larger()(largest, this->largest(load(result, at)));
-    const float scale = row_scale(across_block({largest, 0}, Larger()));
+      largest = MaxMagnitude()(largest, this->largest(load(result, at)));
+    const float scale = row_scale(across_block({largest, 0}, MaxMagnitude()));
     if (thread_index() == 0)
       store_unaligned(norm.scales + 4 * row, make_uint4(Fp32().narrow(scale), 0, 0, 0), 4);
     return scale;

@@ -1,6 +1,5 @@
 // The arithmetic that follows the sum in a fused all-reduce, a vector at a time: RMSNorm and
-// quantising. docs/numerics.md specifies it, and crates/reduce follows that
-// too.
+// quantising. docs/numerics.md specifies it, and crates/reduce follows that too.
 #pragma once
 #include "memory.cuh"
 #include "numbers.cuh"
@@ -9,8 +8,8 @@ struct Add {
   __device__ float operator()(float a, float b) const { return add(a, b); }
 };
 
-// For magnitudes, which are ordered as their bits are, with NaN on top.
-struct Larger {
+// Magnitudes are ordered as their bits are, with NaN on top.
+struct MaxMagnitude {
   __device__ float operator()(float a, float b) const {
     return __uint_as_float(max(__float_as_uint(a), __float_as_uint(b)));
   }
@@ -83,7 +82,7 @@ struct Norm {
   __device__ static float largest(const uint4& y) {
     float result = 0;
 #pragma unroll
-    for (int i = 0; i < N; i++) result = Larger()(result, fabsf(value(y, i)));
+    for (int i = 0; i < N; i++) result = MaxMagnitude()(result, fabsf(value(y, i)));
     return result;
   }
 

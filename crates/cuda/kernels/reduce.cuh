@@ -45,7 +45,7 @@ __device__ inline void reduce_any(Codec codec, const Reduction& work, Operator o
                                   int sinks, u64 done, u64 bytes) {
   constexpr int N = VECTOR / Codec::BYTES;
   typedef typename Codec::Wide Wide;
-  for (u64 at = done + threadIdx.x * VECTOR; at < bytes; at += THREADS * VECTOR) {
+  for (u64 at = done + threadIdx.x * VECTOR; at < bytes; at += STRIPE) {
     Wide stack[4][N], value[N];
     int depth = 0;
 #pragma unroll 1
@@ -149,7 +149,6 @@ __device__ inline bool with_fast_sum(const Signature& call, int ranks, Act act) 
 // halves of a subtree changes no sum, so ours can be the first leaf.
 template <int Rows, bool Narrows, class Sum>
 __device__ inline void sum_rows(Sum sum, Access ours, u64 at) {
-  constexpr int STEP = THREADS * VECTOR;
   uint4 held[Rows][Sum::LEAVES], results[Rows];
 #pragma unroll
   for (int leaf = 0; leaf < Sum::LEAVES; leaf++) {
@@ -157,8 +156,8 @@ __device__ inline void sum_rows(Sum sum, Access ours, u64 at) {
     const char* source = reduction.sources[rank] + at;
 #pragma unroll
     for (int row = 0; row < Rows; row++)
-      held[row][leaf] = leaf == 0       ? ours.load(source + row * STEP)
-                        : sum.has(rank) ? Access().load(source + row * STEP)
+      held[row][leaf] = leaf == 0       ? ours.load(source + row * STRIPE)
+                        : sum.has(rank) ? Access().load(source + row * STRIPE)
                                         : sum.identity();
   }
 #pragma unroll
@@ -169,13 +168,13 @@ __device__ inline void sum_rows(Sum sum, Access ours, u64 at) {
       const uint4 narrowed = narrow_vector(results[row], type_of(reduction.call));
 #pragma unroll 1
       for (u32 sink = 0; sink < reduction.sink_count; sink++)
-        store_aligned<VECTOR / 2>(reduction.sinks[sink] + (at + row * STEP) / 2, narrowed);
+        store_aligned<VECTOR / 2>(reduction.sinks[sink] + (at + row * STRIPE) / 2, narrowed);
     }
     return;
   }
   const auto store = [&](Access access, char* to) {
 #pragma unroll
-    for (int row = 0; row < Rows; row++) access.store(to + row * STEP, results[row]);
+    for (int row = 0; row < Rows; row++) access.store(to + row * STRIPE, results[row]);
   };
 #pragma unroll 1
   for (int sink = 1; sink < int(reduction.sink_count); sink++)
@@ -183,22 +182,22 @@ __device__ inline void sum_rows(Sum sum, Access ours, u64 at) {
   if (reduction.evict_first) return store(ours, reduction.sinks[0] + at);
 #pragma unroll
   for (int row = 0; row < Rows; row++)
-    *(uint4*)(reduction.sinks[0] + at + row * STEP) = results[row];
+    *(uint4*)(reduction.sinks[0] + at + row * STRIPE) = results[row];
 }
 
 template <bool Narrows, class Sum>
 __device__ inline void sum_chunks(Sum sum) {
-  constexpr u32 ROWS = IN_FLIGHT / sum.LEAVES, STEP = THREADS * VECTOR;
+  constexpr u32 ROWS = IN_FLIGHT / sum.LEAVES;
   const Access ours(reduction.evict_first);
 #pragma unroll 1
   for (u64 start = reduction.offset; start < reduction.end; start += reduction.stride) {
     const u32 bytes = u32(min(reduction.end - start, u64(reduction.chunk))) / VECTOR * VECTOR;
     u32 at = thread_index() * VECTOR;
 #pragma unroll 1
-    for (; ROWS > 1 && at + (ROWS - 1) * STEP < bytes; at += ROWS * STEP)
+    for (; ROWS > 1 && at + (ROWS - 1) * STRIPE < bytes; at += ROWS * STRIPE)
       sum_rows<ROWS, Narrows>(sum, ours, start + at);
 #pragma unroll 1
-    for (; at < bytes; at += STEP) sum_rows<1, Narrows>(sum, ours, start + at);
+    for (; at < bytes; at += STRIPE) sum_rows<1, Narrows>(sum, ours, start + at);
   }
 }
 

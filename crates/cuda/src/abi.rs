@@ -8,6 +8,10 @@ use allring_base::{MAX_RANKS, Signature};
 pub(crate) const MAX_PEERS: usize = 16;
 pub(crate) const THREADS: u32 = 512;
 pub(crate) const HEADER_BYTES: usize = 128;
+pub(crate) const VECTOR: usize = 16;
+pub(crate) const SEGMENT: usize = 512;
+pub(crate) const STRIPE: usize = 8 << 10;
+pub(crate) const MAX_STRIPES: usize = 8;
 pub(crate) const COUNTERS_BYTES: usize = 32;
 pub(crate) const ABORT_FLAG_BYTES: usize = 256;
 /// Where an abort flag has its two counts.
@@ -539,6 +543,10 @@ mod tests {
             ("DEREGISTERED", result::DEREGISTERED as usize),
             ("THREADS", THREADS as usize),
             ("HEADER_BYTES", HEADER_BYTES),
+            ("VECTOR", VECTOR),
+            ("SEGMENT", SEGMENT),
+            ("STRIPE", STRIPE),
+            ("MAX_STRIPES", MAX_STRIPES),
             ("sizeof(FifoCursor)", FIFO_CURSOR_BYTES),
             ("MIN_DIRECT_BYTES", MIN_DIRECT_BYTES),
             ("PROXIED_DIRECTLY", PROXIED_DIRECTLY as usize),

@@ -2,13 +2,12 @@
 
 use allring_base::{CollectiveArgs, InternalError};
 
-use crate::abi::NormParams;
+use crate::abi::{NormParams, STRIPE, VECTOR};
 use crate::context::DeviceContext;
 use crate::driver::sys;
 use crate::gpu::Grid;
 
-const VECTOR: usize = 16;
-const SECTION: usize = 16 << 10;
+const SECTION: usize = 2 * STRIPE;
 const MAX_BLOCKS: usize = i32::MAX as usize;
 
 /// `None` unless it is a fused call.

@@ -58,6 +58,11 @@ fn a_row_has_the_hosts_bits_in_any_batch_on_every_gpu() {
         if !is_simulated() || setting("DIRECTLY") {
             in_window(&comm, |device| {
                 checks::narrowing_rounds_once(&comm, device, &[largest + 3]);
+                let mut rng = Rng::new(9);
+                for shift in [0, 0, 0, 0, comm.rank()] {
+                    let case = NormCase::random(2048, fused_rows()[0], &mut rng);
+                    CheckedNorm::new(case, &comm, device, shift).unwrap().run(&comm).unwrap();
+                }
                 checks::a_row_has_the_same_bits_in_any_batch(&comm, device, hiddens, largest + 1);
             });
         }

@@ -127,7 +127,8 @@ fn a_wrong_offset_in_a_shared_struct_is_caught() {
 #[ignore = "needs simulated GPUs"]
 fn a_store_outside_every_allocation_is_caught() {
     sum_until_caught();
-    let patch = "memory.cuh|writing.store(to + i * ROW,|writing.store(to + i * ROW + (1ull << 40),";
+    let patch =
+        "memory.cuh|writing.store(to + i * SEGMENT,|writing.store(to + i * SEGMENT + (1ull << 40),";
     let job = on_two_gpus(Processes(2)).set("CUDA_SIM_PATCH", patch);
     assert_caught(job, 2, "CUDA_ERROR_ILLEGAL_ADDRESS");
 }

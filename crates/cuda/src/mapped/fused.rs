@@ -3,16 +3,11 @@
 use allring_base::CollectiveArgs;
 
 use super::launch::{KernelPlan, MAX_EARLY_LAUNCH_TILES, MAX_ONE_SHOT_BYTES};
-use crate::abi::{ChunkedSpan, DataFlow, NormParams, Protocol};
+use crate::abi::{
+    ChunkedSpan, DataFlow, MAX_STRIPES, NormParams, Protocol, SEGMENT, STRIPE, VECTOR,
+};
 use crate::norm;
 use crate::topology::LocalTopology;
-
-const VECTOR: u64 = 16;
-/// A vector for each lane of a warp.
-const SEGMENT: usize = 512;
-/// A vector for each thread of a block.
-const STRIPE: usize = 8 << 10;
-const MAX_STRIPES: usize = 8;
 
 /// If the call has a norm that a fused kernel can apply, makes the plan of its all-reduce one for that kernel. All
 /// ranks get the same chunks.
@@ -57,7 +52,7 @@ pub(super) fn adapt(plan: &mut KernelPlan, args: &CollectiveArgs, topology: &Loc
     // The addresses are this rank's alone. If they are not aligned it stages, and its header makes the peers do so.
     let normalizes = norm::is_aligned(&norm) && norm.scales.is_multiple_of(4);
     call.norm = if normalizes { norm } else { NormParams { residual: 0, quantized: 0, ..norm } };
-    if !normalizes || !input.is_multiple_of(VECTOR) {
+    if !normalizes || !input.is_multiple_of(VECTOR as u64) {
         call.protocol = Protocol::Simple;
     }
 }

@@ -2,7 +2,7 @@
 
 use allring_base::{Collective, CollectiveArgs, DataType, Layout, Rank};
 
-use crate::abi::{ChunkedSpan, CollectiveParams, DataFlow, Protocol};
+use crate::abi::{ChunkedSpan, CollectiveParams, DataFlow, Protocol, VECTOR};
 use crate::gpu::Grid;
 use crate::topology::LocalTopology;
 
@@ -20,7 +20,6 @@ const LL_BYTES_PER_BLOCK: usize = 4 << 10;
 pub(super) const MAX_EARLY_LAUNCH_TILES: u32 = 8;
 /// A block of a one-shot all-reduce may have to keep its chunk in shared memory.
 const MAX_BUFFERED_BYTES: usize = 32 << 10;
-const VECTOR: usize = 16;
 const CACHE_LINE: usize = 128;
 /// What a warp copies at a time.
 const BATCH: usize = 4 << 10;

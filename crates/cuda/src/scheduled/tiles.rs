@@ -3,11 +3,11 @@
 use allring_base::{Collective, CollectiveArgs, ErrorKind, FifoSet, InternalError, Layout};
 use allring_plan::{Form, Schedule};
 
+use crate::abi::VECTOR;
 use crate::fifo::FifoShapes;
 
 /// A channel is only worth starting for this many bytes of a block.
 const MIN_TILE_BYTES: usize = 32 << 10;
-const VECTOR: usize = 16;
 const CACHE_LINE: usize = 128;
 
 pub(super) struct Tiling {
